@@ -1,0 +1,12 @@
+"""The built-in architectures."""
+
+from poolbench.architectures.alexnet import AlexNet
+from poolbench.architectures.blocks import DeepCnn, EnhancedCnn, SimpleCnn, SkinCnn
+from poolbench.architectures.lenet import LeNet5
+from poolbench.architectures.resnet import ResNet18, ResNet50
+from poolbench.plugin import Architecture, hookimpl
+
+
+@hookimpl
+def poolbench_architectures() -> list[type[Architecture]]:
+    return [LeNet5, SimpleCnn, DeepCnn, EnhancedCnn, SkinCnn, AlexNet, ResNet18, ResNet50]

@@ -1,0 +1,56 @@
+"""What an architecture's author writes: an ordinary module with a `Site` wherever it pools."""
+
+from abc import abstractmethod
+from typing import Literal
+
+from pydantic import Field
+from torch import Tensor, nn
+
+from poolbench.plugin.component import Component
+from poolbench.plugin.geometry import Geometry
+
+HEAD = "head"
+
+
+class Site(nn.Module):
+    """A named pooling position. The engine puts an operator in it.
+
+    `default` is what pools here when the site is not swapped. The site before the classifier is named "head".
+    """
+
+    operator: nn.Module
+
+    def __init__(
+        self,
+        name: str,
+        size: int = 0,
+        *,
+        stride: int = 0,
+        padding: int = 0,
+        ceil_mode: bool = False,
+        output_size: int = 0,
+        default: Literal["max", "avg", "identity"] = "max",
+    ) -> None:
+        super().__init__()
+        self.name, self.default = name, default
+        self.geometry = Geometry(size, stride, padding, ceil_mode, output_size)
+
+    def forward(self, x: Tensor) -> Tensor:
+        pooled: Tensor = self.operator(x)
+        return pooled
+
+
+class Architecture(Component):
+    """A network with pooling sites."""
+
+    input_size: int | None = Field(None, ge=1, le=4096)
+    """Images are brought to this height and width; null leaves them as they are."""
+    output: Literal["softmax", "sigmoid", "auto"] = "softmax"
+    """One logit a class, one logit for two classes, or the latter wherever there are two."""
+
+    @abstractmethod
+    def build(self, channels: int, outputs: int) -> nn.Module:
+        """A module from N×channels×H×W images to N×outputs logits.
+
+        Use torch's lazy layers after a site: they size themselves from what the operator returns.
+        """

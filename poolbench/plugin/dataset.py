@@ -1,0 +1,59 @@
+"""What a dataset's author writes."""
+
+import os
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from numpy.typing import ArrayLike, NDArray
+from platformdirs import user_cache_path
+
+from poolbench.plugin.component import Component
+
+
+@dataclass(frozen=True)
+class Part:
+    """Images and their class numbers. A generator of images keeps a large set out of memory."""
+
+    images: Iterable[NDArray[Any]]
+    """Each uint8, H×W or H×W×C, and all of one shape."""
+    labels: ArrayLike
+
+
+@dataclass(frozen=True)
+class Data:
+    """A dataset's content. poolbench draws the parts that are left out."""
+
+    classes: Sequence[str]
+    train: Part
+    test: Part | None = None
+    validation: Part | None = None
+    names: Sequence[str] = ()
+    """What to call each image in a message, in the order train, validation, test."""
+    notes: Sequence[str] = ()
+    """What the user should know, such as files that were passed over."""
+
+
+class Dataset(Component):
+    """A source of labelled images. A `Path` parameter is taken relative to the recipe."""
+
+    public: ClassVar[bool] = False
+    """Anyone may see the images, so a report may show one."""
+
+    @abstractmethod
+    def load(self) -> Data:
+        """Read the data. Raise `InputError` for what the user has to put right."""
+
+    def sources(self) -> Sequence[Path] | None:
+        """Every file and folder that `load` reads. Until one changes, its decoded result is reused.
+
+        With None, the data is loaded on every run.
+        """
+        return None
+
+
+def data_home() -> Path:
+    """Where downloads live."""
+    return Path(os.environ.get("POOLBENCH_DATA") or user_cache_path("poolbench") / "data").expanduser()
