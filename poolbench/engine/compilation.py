@@ -1,0 +1,39 @@
+"""When and how `torch.compile` is used."""
+
+import os
+import shutil
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import nn
+
+from poolbench.engine.streams import OwnStream
+from poolbench.operators.rank_pool import RankPool
+
+_WORTH_COMPILING = {"cpu": 3e13, "cuda": 3e13}
+"""Multiply-adds in a cohort's forward passes: about half an hour's training on one core."""
+
+
+def can_compile(device: str) -> bool:
+    if device == "cuda":
+        return bool(find_spec("triton") and shutil.which(os.environ.get("CC", "gcc")))
+    return bool(shutil.which(os.environ.get("CXX", "g++")))
+
+
+def pays(multiply_adds: float, device: str) -> bool:
+    """Decided from the plan alone, never from timings or the state of a cache, so that results repeat."""
+    return multiply_adds >= _WORTH_COMPILING[device]
+
+
+def compiled(model: nn.Module, device: torch.device) -> nn.Module:
+    torch.compiler.reset()  # a worker compiles many cohorts, and dynamo gives up after 8 recompilations
+    torch._dynamo.config.suppress_errors = True  # what does not compile runs as it is
+    # Inductor's own generator would give a compiled cohort other dropout masks than an uncompiled one.
+    fast: Any = torch.compile(model, dynamic=False, options={"fallback_random": True})
+    for module in model.modules():
+        # On a CPU, the rank family's own kernel is faster than the compiled formula.
+        if isinstance(module, OwnStream) or (isinstance(module, RankPool) and device.type == "cpu"):
+            module.forward = torch.compiler.disable(module.forward)  # type: ignore[method-assign]
+    assert isinstance(fast, nn.Module)
+    return fast

@@ -1,0 +1,114 @@
+"""The one training loop."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from poolbench.engine import checkpoint
+from poolbench.engine.assembly import Blueprint, assemble
+from poolbench.engine.cohort import Cohort, Context, Entrant, Keeping
+from poolbench.engine.feed import Feed
+from poolbench.engine.member import Member
+from poolbench.engine.scoring import score
+from poolbench.engine.streams import seed_everything, stream
+from poolbench.engine.team import Team
+from poolbench.results.outcome import Outcome
+
+_TALLY_STEPS = 64
+
+
+class Trained(NamedTuple):
+    outcome: Outcome
+    weights: bytes | None = None
+
+
+def train(cohort: Cohort, keeping: Keeping, context: Context) -> list[Trained]:
+    """Train and test each of a cohort's trials."""
+    torch.set_num_threads(cohort.threads)
+    feed = Feed(cohort.setting, cohort.data, cohort.seed, cohort.fold, context.device)
+    members = [enlist(cohort, entrant, context.device, feed.dtype) for entrant in cohort.entrants]
+    if keeping.checkpoint:
+        checkpoint.restore(keeping.checkpoint, members, context.device)
+    team, saved, epochs = None, time.monotonic(), cohort.setting.training.epochs
+
+    while running := [member for member in members if member.is_running]:
+        if team is None or team.members != running:
+            team = Team(running, cohort.stackable, cohort.compile)
+        epoch, started = len(running[0].course.history), time.monotonic()
+        _reseed(team, context.device, cohort.seed, cohort.fold, epoch)
+        figures = _epoch(team, feed, epoch, lambda done: context.tick(done / epochs))
+        now = time.monotonic()
+        for number, member in enumerate(running):
+            member.course.seconds += (now - started) / len(running)
+            member.end_epoch({name: values[number] for name, values in figures.items()})
+        if keeping.checkpoint and (now - saved) + (now - started) >= keeping.checkpoint_seconds:
+            checkpoint.save(keeping.checkpoint, members)
+            saved = now
+
+    outcomes: dict[Member, Outcome] = {}
+    if finished := [member for member in members if not member.course.diverged]:
+        tested = [member.restore_best() for member in finished]
+        team = team if team and team.members == finished else Team(finished, cohort.stackable)
+        _reseed(team, context.device, cohort.seed, cohort.fold, "test")
+        operators = [e.operator for e, member in zip(cohort.entrants, members, strict=True) if member in finished]
+        for member, epoch, outcome in zip(finished, tested, score(team, operators, feed, cohort, context), strict=True):
+            outcomes[member] = outcome.model_copy(update={"history": member.course.history, "tested_epoch": epoch})
+    return [
+        Trained(outcomes[member], checkpoint.weights_archive(member) if keeping.weights else None)
+        if member in outcomes
+        else Trained(_diverged(member))
+        for member in members
+    ]
+
+
+def enlist(cohort: Cohort, entrant: Entrant, device: torch.device, dtype: torch.dtype) -> Member:
+    network = assemble(Blueprint.of(cohort.setting, entrant.operator, cohort.data), cohort.seed)
+    network.model.to(device, dtype)
+    return Member(network, cohort.setting.training.model_copy(update={"learning_rate": entrant.learning_rate}))
+
+
+def _epoch(team: Team, feed: Feed, epoch: int, tick: Callable[[float], None]) -> dict[str, list[float]]:
+    """Train for one epoch and validate. Returns each figure for each member."""
+    team.start_epoch(epoch * feed.steps)
+    totals, scores, targets = [], [], []
+    for step, (images, target) in enumerate(feed.training(epoch), 1):
+        scores.append(team.step(images, target))
+        targets.append(target)
+        if step % _TALLY_STEPS == 0 or step == feed.steps:
+            totals.append(_tally(torch.cat(scores, 1), torch.cat(targets).argmax(1)))
+            scores, targets = [], []
+        tick(epoch + step / feed.steps)
+    loss, accuracy = (torch.stack(totals).sum(0) / len(feed.parts.train)).tolist()
+    figures = {"train_loss": loss, "train_accuracy": accuracy}
+
+    def held_out() -> Iterator[Tensor]:
+        for images in feed.evaluation(feed.parts.validation):
+            tick(epoch + 1)
+            yield images
+
+    if count := len(feed.parts.validation):
+        loss, accuracy = (_tally(team.predict(held_out()), feed.labels[feed.parts.validation]) / count).tolist()
+        figures |= {"validation_loss": loss, "validation_accuracy": accuracy}
+    return figures
+
+
+def _tally(scores: Tensor, labels: Tensor) -> Tensor:
+    """2×M: the summed loss, and the number of right answers."""
+    loss = -scores.gather(2, labels.expand(len(scores), -1)[..., None]).sum((1, 2), dtype=torch.float64)
+    return torch.stack([loss, (scores.argmax(2) == labels).sum(1)])
+
+
+def _reseed(team: Team, device: torch.device, *names: object) -> None:
+    seed_everything(stream(*names, "layers"), device)
+    for member in team.members:
+        member.network.reseed(*names)
+
+
+def _diverged(member: Member) -> Outcome:
+    history = member.course.history
+    return Outcome(
+        status="diverged", error=f"the loss became NaN or infinite in epoch {len(history) + 1}", history=history
+    )

@@ -1,0 +1,106 @@
+"""Builds a network once before any training, to learn its shapes, its size and whether it can be stacked."""
+
+import torch
+from pydantic import BaseModel
+from torch import Tensor, nn
+
+from poolbench.engine.assembly import Blueprint, Network, OperatorFault, OperatorRefusal, Swap, assemble
+from poolbench.engine.cohort import Context
+from poolbench.engine.member import Member
+from poolbench.engine.team import Team, log_probabilities
+from poolbench.errors import InputError, describe
+from poolbench.files import digest
+from poolbench.operators.rank_pool import RankPool
+from poolbench.recipe.sections import Training
+
+
+class Outline(BaseModel):
+    """What the plan needs to know of a network."""
+
+    problem: str | None = None
+    """Why the recipe is unusable."""
+    about_operator: bool = False
+    fault: str | None = None
+    """How the operator's own code failed."""
+    swaps: list[Swap] = []
+    layers: list[str] = []
+    """Those that have a weight."""
+    values: int = 0
+    """Computed for one image."""
+    weights: int = 0
+    multiply_adds: int = 0
+    unstackable: str | None = None
+    """Why its trials train one at a time."""
+    function: str | None = None
+    """Equal for operators that are known to compute the same."""
+
+    @property
+    def shapes(self) -> tuple[object, ...]:
+        """Equal for networks that can be stacked together."""
+        return tuple(swap.after for swap in self.swaps)
+
+
+def probe(blueprint: Blueprint, context: Context) -> Outline:
+    torch.set_num_threads(1)
+    try:
+        network = assemble(blueprint, seed=0)
+    except InputError as error:
+        return Outline(problem=str(error), about_operator=isinstance(error, OperatorRefusal))
+    except OperatorFault as error:
+        return Outline(fault=str(error))
+    if not any(network.parameters()):
+        return Outline(problem="it has no weights to train")
+    named = network.model.named_parameters()
+    outline = Outline(
+        swaps=network.swaps,
+        layers=[
+            name.removesuffix(".weight") for name, _ in named if name.endswith(".weight") and "operator" not in name
+        ],
+        weights=sum(weight.numel() for weight in network.model.parameters()),
+        function=_function(network),
+    )
+    images = torch.rand(3, *blueprint.shape)
+    expected = _count(network.model, images, outline)
+    try:
+        _check_stacking(network, blueprint, images, expected)
+    except Exception as error:  # whatever tracing makes of a plugin's code, it can still train alone
+        outline.unstackable = describe(error).partition("\n")[0]
+    return outline
+
+
+def _function(network: Network) -> str | None:
+    rows = []
+    for swap in network.swaps:
+        if not isinstance(module := network.operator_at(swap.site), RankPool):
+            return None
+        rows.append(module.rows(*swap.before[1:]))
+    return digest(rows)
+
+
+@torch.no_grad()
+def _count(model: nn.Module, images: Tensor, outline: Outline) -> Tensor:
+    def add(module: nn.Module, _: object, output: object) -> None:
+        if isinstance(output, Tensor) and not isinstance(module, nn.Sequential | nn.Dropout):
+            outline.values += output.numel() // len(images)
+            if isinstance(module, nn.Conv2d | nn.Linear):
+                outline.multiply_adds += output.numel() // len(images) * module.weight[0].numel()
+
+    hooks = [module.register_forward_hook(add) for module in model.modules() if not any(module.children())]
+    logits: Tensor = model(images)
+    for hook in hooks:
+        hook.remove()
+    return logits
+
+
+def _check_stacking(network: Network, blueprint: Blueprint, images: Tensor, logits: Tensor) -> None:
+    """Stack the network with a twin. Both must give what it gives alone, and draw the same random numbers."""
+    team = Team([Member(each, Training()) for each in (network, assemble(blueprint, seed=0))], stackable=True)
+    for member in team.members:
+        member.network.reseed()
+    if not torch.allclose(team.predict([images]), log_probabilities(logits), atol=1e-4, equal_nan=True):
+        raise ValueError("stacked, it computes something else")
+    team.set_training(True)
+    scores = team.scores(images)
+    scores.sum().backward()
+    if not torch.allclose(scores[0], scores[1], atol=1e-2, equal_nan=True):
+        raise ValueError("its random layers would differ between members")

@@ -1,0 +1,191 @@
+"""Layers that compute for all M members of a cohort at once.
+
+Between them, maps are N×(M·C)×H×W in channels_last, and vectors are M×N×F.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.fx.node import map_aggregate
+
+from poolbench.engine.table import Table
+from poolbench.operators.rank_pool import RankPool
+
+
+def join(parts: Sequence[Tensor]) -> Tensor:
+    if parts[0].dim() == 2:
+        return torch.stack(list(parts))
+    if parts[0].dim() != 4:
+        raise TypeError("only maps and vectors can be stacked")
+    return torch.cat(list(parts), 1) if len(parts) > 1 else parts[0]
+
+
+class EachMember(nn.Module):
+    """Any operation, one member at a time."""
+
+    def __init__(self, operations: Sequence[Callable[..., Any]]) -> None:
+        super().__init__()
+        self.operations = tuple(operations)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        results = []
+        for member, operation in enumerate(self.operations):
+            own_args, own_kwargs = self._share((args, kwargs), member)
+            results.append(operation(*own_args, **own_kwargs))
+        return join(results) if isinstance(results[0], Tensor) else _same(results)
+
+    def _share(self, arguments: Any, member: int) -> Any:
+        def pick(x: Any) -> Any:
+            if not isinstance(x, Tensor):
+                return x
+            return x[member] if x.dim() == 3 else x.chunk(len(self.operations), 1)[member]
+
+        return map_aggregate(arguments, pick)
+
+
+def _same(results: list[Any]) -> Any:
+    """A result that is not a tensor can be shared only if it is a shape or a part of one."""
+    if not isinstance(results[0], int | torch.Size):
+        raise TypeError(f"a {type(results[0]).__name__} cannot be stacked")
+    return results[0]
+
+
+class _Affine(nn.Module):
+    def __init__(self, layers: Sequence[Any], table: Table) -> None:
+        super().__init__()
+        self.members = len(layers)
+        self.weight = table.stack([layer.weight for layer in layers])
+        self.bias = None if layers[0].bias is None else table.stack([layer.bias for layer in layers])
+
+    def flat_bias(self) -> Tensor | None:
+        return None if self.bias is None else self.bias.flatten()
+
+    def multiply(self, x: Tensor, weight: Tensor) -> Tensor:
+        """M×N×F by M×G×F. In this order the weight's gradient comes out in the weight's own layout."""
+        return (torch.bmm(weight, x.mT) if self.bias is None else torch.baddbmm(self.bias[..., None], weight, x.mT)).mT
+
+
+class Linear(_Affine):
+    def forward(self, x: Tensor) -> Tensor:
+        return self.multiply(x, self.weight)
+
+
+class Conv(_Affine):
+    """A grouped convolution; or, on the images that all members share, one dense convolution M times as wide."""
+
+    def __init__(self, layers: Sequence[nn.Conv2d], table: Table, shared_input: bool) -> None:
+        super().__init__(layers, table)
+        layer = layers[0]
+        self.stride, self.padding, self.dilation = layer.stride, layer.padding, layer.dilation
+        self.groups = 1 if shared_input else len(layers) * layer.groups
+        self.is_plain = not shared_input and layer.groups == 1 and layer.padding == (0, 0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight.permute(0, 1, 3, 4, 2)
+        if self.is_plain and x.shape[2:] == weight.shape[2:4]:  # the kernel covers the map: a matrix product
+            vectors = x.unflatten(1, (self.members, -1)).permute(1, 0, 3, 4, 2).flatten(2)
+            return self.multiply(vectors, weight.flatten(2)).transpose(0, 1).flatten(1)[..., None, None]
+        x, weight = x.contiguous(memory_format=torch.channels_last), weight.flatten(0, 1).permute(0, 3, 1, 2)
+        return F.conv2d(x, weight, self.flat_bias(), self.stride, self.padding, self.dilation, self.groups)
+
+
+class BatchNorm(_Affine):
+    def __init__(self, layers: Sequence[Any], table: Table) -> None:
+        super().__init__(layers, table)
+        self.momentum, self.eps = layers[0].momentum, layers[0].eps
+        self.mean, self.variance = (_share_buffer(layers, name) for name in ("running_mean", "running_var"))
+
+    def forward(self, x: Tensor) -> Tensor:
+        wide = x if x.dim() == 4 else x.transpose(0, 1).flatten(1)
+        weight, bias = self.weight.flatten(), self.flat_bias()
+        y = F.batch_norm(wide, self.mean, self.variance, weight, bias, self.training, self.momentum, self.eps)
+        return y if x.dim() == 4 else y.unflatten(1, (self.members, -1)).transpose(0, 1)
+
+
+def _share_buffer(layers: Sequence[nn.Module], name: str) -> Tensor:
+    whole = torch.cat([getattr(layer, name) for layer in layers])
+    for layer, part in zip(layers, whole.chunk(len(layers)), strict=True):
+        setattr(layer, name, part)
+    return whole
+
+
+class Dropout(nn.Module):
+    """Draws one member's mask and gives it to all, as their common seed demands."""
+
+    def __init__(self, members: int, rate: float, whole_channels: bool = False) -> None:
+        super().__init__()
+        self.members, self.rate, self.whole_channels = members, rate, whole_channels
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.training and self.rate):
+            return x
+        if x.dim() == 3:
+            return x * self._mask(x, x.shape[1:])
+        members = x.permute(0, 2, 3, 1).unflatten(3, (self.members, -1))
+        area = (1, 1) if self.whole_channels else x.shape[2:]
+        return (members * self._mask(x, (len(x), *area, 1, members.shape[4]))).flatten(3).permute(0, 3, 1, 2)
+
+    def _mask(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+        scale = 1 / (1 - self.rate) if self.rate < 1 else 0
+        return torch.rand(shape, device=x.device).ge_(self.rate).to(x.dtype).mul_(scale)
+
+
+class Flatten(nn.Module):
+    def __init__(self, members: int) -> None:
+        super().__init__()
+        self.members = members
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x if x.dim() == 3 else x.reshape(len(x), self.members, -1).transpose(0, 1)
+
+
+class _SigmoidTanh(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor) -> Tensor:
+        y = x.mul(2).sigmoid_().mul_(2).sub_(1)
+        context.save_for_backward(y)
+        return y
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Any:
+        return torch.ops.aten.tanh_backward(gradient, *context.saved_tensors)
+
+
+def tanh(x: Tensor) -> Any:
+    """On large float32 maps, 2·sigmoid(2x) − 1: several times faster on a CPU, and within 2e-7 of tanh."""
+    return _SigmoidTanh.apply(x) if x.is_cpu and x.dtype == torch.float32 and x.dim() == 4 else x.tanh()
+
+
+class Operators(nn.Module):
+    """A site: each member's operator on its own channels. Neighbours of the rank family share one call."""
+
+    def __init__(self, operators: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.counts: list[int] = []
+        self.operators = nn.ModuleList()
+        for geometry, run in itertools.groupby(operators, lambda each: type(each) is RankPool and each.geometry):
+            members: list[Any] = list(run)
+            if isinstance(geometry, bool):
+                self.operators.extend(members)
+                self.counts += [1] * len(members)
+            else:
+                self.operators.append(RankPool(members[0].geometry, [mix for each in members for mix in each.mixes]))
+                self.counts.append(len(members))
+
+    def forward(self, x: Tensor) -> Tensor:
+        channels = x.shape[1] // sum(self.counts)
+        parts = x.split([count * channels for count in self.counts], 1) if len(self.counts) > 1 else [x]
+        pooled = []
+        for operator, part in zip(self.operators, parts, strict=True):
+            if isinstance(operator, RankPool | nn.Identity):
+                pooled.append(operator(part))
+                continue
+            # Others' code runs in full precision, on a copy that it cannot damage a neighbour through.
+            own = part.to(torch.promote_types(x.dtype, torch.float32), memory_format=torch.channels_last, copy=True)
+            with torch.autocast(x.device.type, enabled=False):
+                pooled.append(operator(own).to(x.dtype, memory_format=torch.channels_last))
+        return join(pooled)

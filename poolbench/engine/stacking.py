@@ -1,0 +1,154 @@
+"""Derives one module that computes a whole cohort from any architecture, by tracing it with torch.fx."""
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+
+from poolbench.engine import stacked_layers as stacked
+from poolbench.engine.streams import random_state
+from poolbench.engine.table import Table
+from poolbench.plugin import Site
+
+_ELEMENTWISE_LAYERS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Sigmoid, nn.Identity)
+_ELEMENTWISE_CALLS = {
+    *(operator.add, operator.iadd, operator.sub, operator.mul, torch.add, torch.relu, torch.sigmoid),
+    *(F.relu, F.leaky_relu, F.elu, F.gelu, F.silu, "relu", "sigmoid", "contiguous"),
+}
+
+
+class _Tracer(fx.Tracer):
+    def is_leaf_module(self, module: nn.Module, name: str) -> bool:
+        return isinstance(module, Site) or super().is_leaf_module(module, name)
+
+
+class Stack(nn.Module):
+    """Takes N×C×H×W images to M×N×K logits. Raises if the architecture cannot be stacked."""
+
+    def __init__(self, models: Sequence[nn.Module], table: Table) -> None:
+        super().__init__()
+        self._models, self._table = tuple(models), table
+        self._layers: dict[str, nn.Module] = {}
+        self._shares_input: dict[str, bool] = {}
+        if len(list(models[0].named_parameters(remove_duplicate=False))) != len(list(models[0].parameters())):
+            raise TypeError("layers share weights")
+        # Tracing fixes `self.training`, so each mode has its own graph.
+        self.trains, self.evaluates = self._convert(training=True), self._convert(training=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        logits: Tensor = self.trains(x) if self.training else self.evaluates(x)
+        return logits
+
+    def _convert(self, training: bool) -> nn.Module:
+        state = random_state()
+        graph = _Tracer().trace(self._models[0].train(training))
+        if random_state() != state:
+            raise TypeError("its forward makes random choices that a trace would fix")
+        nodes = list(graph.nodes)
+        images = nodes[0]
+        shared = all(self._is_dense_conv(user) for user in images.users)
+        if not shared:
+            with graph.inserting_after(images):
+                copies = graph.call_method("repeat", (images, 1, len(self._models), 1, 1))
+            images.replace_all_uses_with(copies, lambda user: user is not copies)
+        modules: dict[str, nn.Module] = {}
+        for node in nodes[1:-1]:
+            if node.op == "call_module":
+                node.meta["layer"] = node.target
+                replacement = self._layer(node, shared and images in node.all_input_nodes)
+            elif node.op in ("call_function", "call_method"):
+                replacement = self._call(node)
+            else:
+                raise TypeError(f"its forward uses {node.target} directly")
+            if isinstance(replacement, nn.Module):
+                node.op, node.target = "call_module", f"step{len(modules)}"
+                modules[node.target] = replacement
+            elif replacement:
+                node.op, node.target = "call_function", replacement
+        return fx.GraphModule(modules, graph)
+
+    def _is_dense_conv(self, node: fx.Node) -> bool:
+        layer = self._models[0].get_submodule(str(node.target)) if node.op == "call_module" else None
+        return type(layer) is nn.Conv2d and _is_ordinary(layer) and layer.groups == 1
+
+    def _layer(self, node: fx.Node, shared_input: bool) -> Callable[..., Any]:
+        name = str(node.target)
+        layers: list[Any] = [model.get_submodule(name) for model in self._models]
+        if self._shares_input.setdefault(name, shared_input) != shared_input:
+            raise TypeError(f"{name} is applied both to the images and to a map")
+        if type(layers[0]) is nn.Tanh and _is_ordinary(layers[0]):
+            return stacked.tanh
+        if type(layers[0]) is nn.ReLU and _is_ordinary(layers[0]) and self._may_overwrite_input(node):
+            return torch.relu_
+        if name not in self._layers:
+            self._layers[name] = self._stack(layers, shared_input)
+        return self._layers[name]
+
+    def _may_overwrite_input(self, node: fx.Node) -> bool:
+        """Neither a convolution nor BatchNorm needs its output for its gradient."""
+        source = node.all_input_nodes[0]
+        layer = self._layers.get(source.meta.get("layer", ""))
+        return len(source.users) == 1 and isinstance(layer, stacked.Conv | stacked.BatchNorm)
+
+    def _stack(self, layers: list[Any], shared_input: bool) -> nn.Module:
+        layer, kind, members = layers[0], type(layers[0]), len(layers)
+        if kind is Site:
+            return stacked.Operators([site.operator for site in layers])
+        if not _is_ordinary(layer):
+            return stacked.EachMember(layers)
+        if kind is nn.Conv2d:
+            return stacked.Conv(layers, self._table, shared_input)
+        if kind is nn.Linear:
+            return stacked.Linear(layers, self._table)
+        if kind in (nn.BatchNorm1d, nn.BatchNorm2d) and layer.affine and layer.track_running_stats and layer.momentum:
+            return stacked.BatchNorm(layers, self._table)
+        if kind in (nn.Dropout, nn.Dropout2d):
+            return stacked.Dropout(members, layer.p, whole_channels=kind is nn.Dropout2d)
+        if kind is nn.Flatten and (layer.start_dim, layer.end_dim) == (1, -1):
+            return stacked.Flatten(members)
+        return layer if kind in _ELEMENTWISE_LAYERS else stacked.EachMember(layers)
+
+    def _call(self, node: fx.Node) -> Callable[..., Any] | None:
+        """What replaces a function or a method; None if it works on stacked values as it is."""
+        target, members = node.target, len(self._models)
+        if target in _ELEMENTWISE_CALLS:
+            return None
+        if target in (torch.tanh, "tanh"):
+            return stacked.tanh
+        if target in (torch.flatten, "flatten") and (*node.args[1:], *node.kwargs.values()) == (1,):
+            node.args, node.kwargs = node.args[:1], {}
+            return stacked.Flatten(members)
+        if target in (F.dropout, F.dropout2d) and node.kwargs["training"] == self._models[0].training:
+            rate: Any = node.kwargs["p"]
+            node.kwargs = {}
+            return stacked.Dropout(members, rate, whole_channels=target is F.dropout2d)
+        if isinstance(target, str):  # `view` fails on channels_last, where `reshape` copies
+            target = partial(_method, "reshape" if target == "view" else target)
+        return stacked.EachMember([target] * members)
+
+
+def _method(name: str, value: Any, *args: Any, **kwargs: Any) -> Any:
+    return getattr(value, name)(*args, **kwargs)
+
+
+def _is_ordinary(layer: nn.Module) -> bool:
+    """It does what its class does, with zero padding, and all its weights train."""
+    hooked = layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks
+    trains = all(weight.requires_grad for weight in layer.parameters())
+    return not hooked and trains and getattr(layer, "padding_mode", "zeros") == "zeros"
+
+
+class Alone(nn.Module):
+    """A cohort of one that cannot be stacked: the module as it was written."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Tensor) -> Tensor:
+        logits: Tensor = self.model(x.contiguous())
+        return logits[None]

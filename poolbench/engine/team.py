@@ -1,0 +1,74 @@
+"""The members of a cohort that are still running, as one model with one training step."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from poolbench.engine.compilation import compiled
+from poolbench.engine.member import Member
+from poolbench.engine.optimizers import Optimizer
+from poolbench.engine.stacking import Alone, Stack
+from poolbench.engine.table import Table
+
+
+def log_probabilities(logits: Tensor) -> Tensor:
+    if logits.shape[-1] == 1:  # a sigmoid is a softmax whose other logit is 0
+        logits = torch.cat([torch.zeros_like(logits), logits], -1)
+    return logits.log_softmax(-1)
+
+
+class Team:
+    def __init__(self, members: Sequence[Member], stackable: bool, compile: bool = False) -> None:
+        self.members, self._training = list(members), members[0].training
+        models = [member.network.model for member in members]
+        like = next(models[0].parameters())
+        self._device = like.device
+        layers, operators = zip(*(member.network.parameters() for member in members), strict=True)
+        self._layers, own = Table(layers, like, channels_last=stackable), Table(operators, like)
+        self._model: nn.Module = Stack(models, self._layers) if stackable else Alone(*models)
+        self._fast = compiled(self._model, like.device) if compile else self._model
+        self._leaves, self._gradients = map(list, zip(*(self._layers.leaves | own.leaves).values(), strict=True))
+        states = [member.moments for member in members]
+        self._optimizers = [
+            Optimizer("layers", self._layers, self._training, self._training.weight_decay, states),
+            Optimizer("operators", own, self._training, 0.0, states),
+        ]
+        l2 = self._training.l2
+        self._penalty = (models[0].get_parameter(f"{l2.layer}.weight"), 2 * l2.weight) if l2 else None
+
+    def start_epoch(self, steps_taken: int) -> None:
+        self.set_training(True)
+        for optimizer in self._optimizers:
+            optimizer.start_epoch([member.learning_rate for member in self.members], steps_taken)
+
+    def step(self, images: Tensor, targets: Tensor) -> Tensor:
+        """Update every member on one batch, without waiting for the device, and return the M×N×K log-probabilities.
+
+        `targets` is N×K: each image's weight in the loss, at its class.
+        """
+        # A short last batch runs uncompiled, which saves a compilation.
+        scores = self.scores(images, self._fast if len(images) == self._training.batch_size else self._model)
+        slopes = (targets / -len(images)).expand_as(scores)
+        torch._foreach_copy_(self._gradients, torch.autograd.grad(scores, self._leaves, slopes, materialize_grads=True))
+        if self._penalty:
+            table, (weight, slope) = self._layers, self._penalty
+            table.column(table.gradients, weight).add_(table.column(table.values, weight), alpha=slope)
+        for optimizer in self._optimizers:
+            optimizer.step()
+        return scores.detach()
+
+    @torch.no_grad()
+    def predict(self, batches: Iterable[Tensor]) -> Tensor:
+        """M×N×K log-probabilities."""
+        self.set_training(False)
+        return torch.cat([self.scores(images) for images in batches], 1)
+
+    def scores(self, images: Tensor, model: nn.Module | None = None) -> Tensor:
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._training.precision == "mixed"):
+            logits: Tensor = (self._model if model is None else model)(images)
+        return log_probabilities(logits.to(images.dtype))
+
+    def set_training(self, training: bool) -> None:
+        for model in (self._model, *(member.network.model for member in self.members)):
+            model.train(training)

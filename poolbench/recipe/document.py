@@ -1,0 +1,193 @@
+"""A recipe as written: plain values that remember their lines. Limits apply here, before torch is imported."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+
+from poolbench.errors import InputError, Problems
+
+Keys = tuple[str | int, ...]
+
+MAX_BYTES = 100_000
+MAX_VALUES = 100_000
+MAX_DEPTH = 20
+MAX_TRIALS = 100_000
+DEFAULT_BASELINES = ["max", "avg", "t-max-avg", "avg-topk"]
+DEFAULT_SEEDS = 6
+SHORTHAND = {"dataset": "name", "architecture": "name", "operators": "name", "baselines": "name", "split": "method"}
+"""`dataset: mnist` stands for `dataset: {name: mnist}`."""
+
+
+@dataclass
+class Document:
+    values: dict[str, Any]
+    source: str
+    folder: Path
+    lines: dict[Keys, int] = field(default_factory=dict)
+    overridden: list[Keys] = field(default_factory=list)
+    problems: Problems = field(default_factory=Problems)
+
+    def where(self, keys: Keys) -> str:
+        """`study.yaml:7`, for a value or the nearest thing that holds it."""
+        if override := self._override(keys):
+            return f"--set {'.'.join(map(str, override))}"
+        line = next((self.lines[keys[:end]] for end in range(len(keys), 0, -1) if keys[:end] in self.lines), None)
+        return f"{self.source}:{line}" if line else self.source
+
+    def locate(self, path: str | Path, keys: Keys) -> Path:
+        """A path in a recipe starts from the recipe's folder; one on the command line, from the working folder."""
+        return ((Path.cwd() if self._override(keys) else self.folder) / Path(path).expanduser()).resolve()
+
+    def _override(self, keys: Keys) -> Keys | None:
+        return next((override for override in self.overridden if keys[: len(override)] == override), None)
+
+    def set(self, key: str, value: Any) -> None:
+        """Override the value at a dotted key. In a list, a number picks an item and a name reaches every item."""
+        parts = key.split(".")
+        if parts[0] == "baselines":
+            self.values.setdefault("baselines", DEFAULT_BASELINES)
+        self.values = self._with(self.values, (), parts, _plain(value))
+
+    def _with(self, node: Any, keys: Keys, rest: list[str], value: Any) -> Any:
+        if not rest:
+            self.overridden.append(keys)
+            return value
+        if isinstance(node, list):
+            if not rest[0].isdigit():
+                return [self._with(item, (*keys, index), rest, value) for index, item in enumerate(node)]
+            if (index := int(rest[0])) >= len(node):
+                raise InputError(f"--set {'.'.join(map(str, keys))}.{index}: the list has {len(node)} items, from 0")
+            return [*node[:index], self._with(node[index], (*keys, index), rest[1:], value), *node[index + 1 :]]
+        if not isinstance(node, dict):
+            node = {SHORTHAND[keys[0]]: node} if node and keys[0] in SHORTHAND else {}
+        return {**node, rest[0]: self._with(node.get(rest[0]), (*keys, rest[0]), rest[1:], value)}
+
+
+def shipped_recipes() -> dict[str, Path]:
+    package = Path(__file__).parents[1]
+    folder = package / "recipes" if (package / "recipes").is_dir() else package.parent / "recipes"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def read(recipe: str | Path | Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Document:
+    """A recipe from a file, from the name of a shipped one, or from a mapping."""
+    if isinstance(recipe, Mapping):
+        document = Document({"name": "study", **_plain(recipe)}, "recipe", Path.cwd())
+    else:
+        document = _from_file(Path(recipe).expanduser())
+    for key, value in (overrides or {}).items():
+        document.set(key, value)
+    check_size(_rough_trials(document.values), document.source)
+    return document
+
+
+def parse_override(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not (equals and key.strip()):
+        raise InputError(f"--set {text}: write KEY=VALUE, as in training.epochs=3")
+    return key.strip(), _parse(value.encode(), Document({}, f"--set {key}", Path.cwd()))
+
+
+def check_size(trials: int, source: str) -> None:
+    if trials > MAX_TRIALS:
+        raise InputError(f"{source}: the sweeps make over {MAX_TRIALS:,} trials, which is the limit: split the study")
+
+
+def _from_file(path: Path) -> Document:
+    folder = path.resolve().parent
+    if not path.exists() or path.is_dir():
+        shipped = shipped_recipes()
+        if path.stem not in shipped or str(path.parent) not in (".", "recipes"):
+            raise InputError(f"no recipe at {path}; `poolbench list recipes` shows the shipped ones")
+        path, folder = shipped[path.stem], Path.cwd()
+    try:
+        with path.open("rb") as file:
+            text = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    document = Document({}, path.name, folder)
+    values = _parse(text, document)
+    if not isinstance(values, dict):
+        raise InputError(f"{path.name}: a recipe is a list of `key: value` lines, such as `dataset: mnist`")
+    document.values = {"name": path.stem, **values}
+    return document
+
+
+def _parse(text: bytes, document: Document) -> Any:
+    if len(text) > MAX_BYTES:
+        raise InputError(f"{document.source}: a recipe may have {MAX_BYTES:,} bytes at most")
+    yaml = YAML(typ="safe", pure=True)
+    yaml.allow_duplicate_keys = True  # `_index` reports them, along with every other problem
+    try:
+        root = yaml.compose(text)
+        if root is None:
+            return None
+        if _size(root, {}, 0) > MAX_VALUES:
+            raise InputError(f"its aliases expand to over {MAX_VALUES:,} values, which is the limit")
+        _index(root, (), document)
+        return _plain(yaml.constructor.construct_document(root))
+    except (YAMLError, ValueError, TypeError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        cause = re.sub(r"\s+", " ", getattr(error, "problem", None) or str(error))
+        hint = ": indent with spaces, not tabs" if "'\\t'" in cause else ""
+        hint = ": save the file as UTF-8" if "unacceptable character" in cause else hint
+        raise InputError(f"{document.source}{f':{mark.line + 1}' if mark else ''}: {cause}{hint}") from error
+
+
+def _size(node: Node, sizes: dict[int, int], depth: int) -> int:
+    """The number of values once aliases are expanded, found without expanding them."""
+    if depth > MAX_DEPTH:
+        raise InputError(f"it nests over {MAX_DEPTH} deep, which is the limit")
+    if id(node) not in sizes:
+        children = node.value if isinstance(node, SequenceNode) else []
+        if isinstance(node, MappingNode):
+            children = [part for pair in node.value for part in pair]
+        sizes[id(node)] = 1 + sum(_size(child, sizes, depth + 1) for child in children)
+    return sizes[id(node)]
+
+
+def _index(node: Node, keys: Keys, document: Document) -> None:
+    if isinstance(node, SequenceNode):
+        for index, item in enumerate(node.value):
+            document.lines[*keys, index] = item.start_mark.line + 1
+            _index(item, (*keys, index), document)
+    elif isinstance(node, MappingNode):
+        seen: dict[str, int] = {}
+        for key, value in node.value:
+            name, line = str(key.value), key.start_mark.line + 1
+            if name in seen:
+                problem = f"duplicate key {name}, already given on line {seen[name]}: keep one, or sweep with a list"
+                document.problems.add(f"{document.source}:{line}", problem)
+                continue
+            seen[name] = document.lines[*keys, name] = line
+            _index(value, (*keys, name), document)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [_plain(item) for item in value]
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return value if value is None or isinstance(value, int | float | str) else str(value)
+
+
+def _rough_trials(values: dict[str, Any]) -> int:
+    """The number of trials if every list is a sweep."""
+
+    def variants(node: Any) -> int:
+        if isinstance(node, dict):
+            return math.prod(max(variants(item), 1) for item in node.values())
+        return sum(map(variants, node)) if isinstance(node, list) else 1
+
+    seeds = values.get("seeds", DEFAULT_SEEDS)
+    operators = variants(values.get("operators", [])) + variants(values.get("baselines", DEFAULT_BASELINES))
+    rest = {key: value for key, value in values.items() if key not in ("seeds", "operators", "baselines", "plugins")}
+    return variants(rest) * operators * (seeds if isinstance(seeds, int) else variants(seeds))

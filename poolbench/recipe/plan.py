@@ -1,0 +1,190 @@
+"""The trials that a recipe stands for."""
+
+import json
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from poolbench.plugin import Operator
+from poolbench.plugin.component import Component
+from poolbench.plugin.registry import Registry
+from poolbench.recipe.document import DEFAULT_BASELINES, Document, Keys, check_size
+from poolbench.recipe.sections import Setting, Study
+from poolbench.recipe.sweeps import Expander
+from poolbench.results.metrics import METRICS
+from poolbench.results.report import Role, flatten
+
+_ROLES: dict[str, Role] = {"operators": "candidate", "baselines": "baseline"}
+
+
+@dataclass(frozen=True, eq=False)
+class Contender:
+    """An operator with its parameters."""
+
+    operator: Operator
+    label: str
+    role: Role
+    sweep: str | None
+    """Shared by the variants that come from one swept entry."""
+    where: str
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    setting_name: str
+    setting: Setting
+    contender: Contender
+    seed: int
+    fold: int | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    study: Study
+    settings: dict[str, Setting]
+    contenders: list[Contender]
+    registry: Registry
+    document: Document
+
+    def trials(self) -> Iterator[Trial]:
+        for name, setting in self.settings.items():
+            for seed in self.study.seeds:
+                for fold in setting.split.fold_numbers():
+                    yield from (Trial(name, setting, contender, seed, fold) for contender in self.contenders)
+
+    def written(self, value: Any) -> Any:
+        """A value as a recipe would hold it. Paths are relative, so that a report does not show the user's folders."""
+        if isinstance(value, BaseModel):
+            name = {"name": value.name} if isinstance(value, Component) else {}
+            plain = value.model_dump(mode="json")
+            return name | {key: self.written(item) if _holds_more(item) else plain[key] for key, item in value}
+        if isinstance(value, tuple):
+            return [self.written(item) for item in value]
+        return Path(os.path.relpath(value, self.document.folder)).as_posix() if isinstance(value, Path) else value
+
+    def resolved(self) -> dict[str, Any]:
+        """The recipe with every default filled in. A swept section is the list of its variants."""
+        recipe: dict[str, Any] = self.written(self.study)
+        for key in Setting.model_fields:
+            values = {id(value): value for value in (getattr(setting, key) for setting in self.settings.values())}
+            variants = list({json.dumps(shown): shown for shown in map(self.written, values.values())}.values())
+            recipe[key] = variants if len(variants) > 1 else variants[0]
+        for key, role in _ROLES.items():
+            entries = defaultdict(list)
+            for contender in self.contenders:
+                if contender.role == role:
+                    entries[contender.sweep or contender.label].append(self.written(contender.operator))
+            recipe[key] = [_merge(variants) for variants in entries.values()]
+        return recipe
+
+
+def _holds_more(value: Any) -> bool:
+    return isinstance(value, BaseModel | Path) or (isinstance(value, tuple) and any(map(_holds_more, value)))
+
+
+def _merge(variants: list[dict[str, Any]]) -> dict[str, Any]:
+    """The swept entry that has these variants."""
+    columns = {key: list({json.dumps(each[key]): each[key] for each in variants}.values()) for key in variants[0]}
+    return {key: values if len(values) > 1 else values[0] for key, values in columns.items()}
+
+
+def draft_plan(document: Document) -> Plan | None:
+    """The part of the plan that is valid, if any is. Every problem found is left in the document."""
+    values, registry = dict(document.values), Registry()
+    files = values.get("plugins") or []
+    files = [document.locate(str(file), ("plugins",)) for file in (files if isinstance(files, list) else [files])]
+    for index, file in enumerate(files):
+        with document.problems.at(document.where(("plugins", index))):
+            registry.add_file(file)
+    values["plugins"] = tuple(files)
+
+    expander = Expander(document, registry)
+    studies = expander.section(Study, values, (), also=[*Setting.model_fields, *_ROLES])
+    if len(studies) > 1:
+        document.problems.add(document.source, f"{', '.join(Study.model_fields)} hold for a whole study: sweep none")
+    settings = expander.section(Setting, {key: values[key] for key in Setting.model_fields if key in values}, ())
+    contenders = _contenders(expander)
+    if not settings:
+        return None
+    study = studies[0] if studies else Study(name="")
+    folds = sum(len(setting.split.fold_numbers()) for setting in settings)
+    check_size(folds * len(contenders) * len(study.seeds), document.source)
+    if (needs := METRICS[study.metric].needs) and any(getattr(each.evaluation, needs) is None for each in settings):
+        document.problems.add(
+            document.where(("metric",)), f"the metric {study.metric} needs evaluation.{needs}: set it"
+        )
+    plan = Plan(study, {}, contenders, registry, document)
+    for name, setting in zip(_names([flatten(plan.written(setting)) for setting in settings]), settings, strict=True):
+        if plan.settings.setdefault(name, setting) is not setting:
+            document.problems.add(document.source, f"the sweeps give the setting {name!r} twice: list each value once")
+    return plan
+
+
+def _contenders(expander: Expander) -> list[Contender]:
+    document = expander.document
+    contenders: dict[str, Contender] = {}
+    if not document.values.get("operators"):
+        document.problems.add(document.where(("operators",)), "operators is missing: list at least one, such as alpha")
+    for key, role in _ROLES.items():
+        given = document.values.get(key, DEFAULT_BASELINES if key == "baselines" else None) or []
+        places: list[tuple[Any, Keys]] = [(given, (key,))]
+        if isinstance(given, list):
+            places = [(entry, (key, index)) for index, entry in enumerate(given)]
+        for entry, keys in places:
+            by_name = defaultdict(list)
+            for operator in expander.components("operator", entry, keys):
+                by_name[operator.name].append(operator)
+            for variants in by_name.values():
+                swept = _varying([operator.params() for operator in variants])
+                sweep = _label(variants[0], swept, "…") if swept else None
+                for operator in variants:
+                    contender = Contender(operator, _label(operator, swept), role, sweep, document.where(keys))
+                    first = contenders.setdefault(json.dumps(operator.entry()), contender)
+                    # A default baseline gives way to a candidate that is the same.
+                    if first is not contender and key in document.values:
+                        problem = f"{contender.label} is already listed at {first.where}, and cannot differ from itself"
+                        document.problems.add(contender.where, problem)
+    return list(contenders.values())
+
+
+def _varying(variants: Sequence[dict[str, Any]]) -> list[str]:
+    """The keys whose value differs between variants. A plugin's parameters count only among variants of that plugin."""
+    keys = dict.fromkeys(key for variant in variants for key in variant)
+    values = defaultdict(set)
+    for variant in variants:
+        for key in keys:
+            values[key, variant.get(f"{key.partition('.')[0]}.name")].add(repr(variant.get(key)))
+    return list(dict.fromkeys(key for (key, _), seen in values.items() if len(seen) > 1))
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+
+
+def _label(operator: Operator, swept: list[str], placeholder: str = "") -> str:
+    """The name, with the parameters that are swept or not at their default."""
+    params, unusual = operator.params(), operator.model_dump(exclude_defaults=True)
+    shown = [
+        f"{key}={placeholder if placeholder and key in swept else _text(value)}"
+        for key, value in params.items()
+        if key in swept or key in unusual
+    ]
+    return f"{operator.name}({', '.join(shown)})" if shown else operator.name
+
+
+def _names(settings: list[dict[str, Any]]) -> list[str]:
+    """`mnist lenet5 pool.size=3`: the dataset, the architecture, and whatever is swept."""
+    always, swept = ["dataset.name", "architecture.name"], _varying(settings)
+    ends = Counter(key.rpartition(".")[2] for key in swept)
+    short = {key: end if ends[end := key.rpartition(".")[2]] == 1 and "pool" not in key else key for key in swept}
+    return [
+        " ".join(
+            [*(flat[key] for key in always), *(f"{short[key]}={_text(flat[key])}" for key in swept if key in flat)]
+        )
+        for flat in settings
+    ]

@@ -1,0 +1,185 @@
+"""The schema of a recipe, but for the parts that plugins declare."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, PositiveFloat, field_validator, model_validator
+
+from poolbench.datasets.splits import Split
+from poolbench.plugin import Architecture, Dataset
+from poolbench.plugin.component import Section
+from poolbench.recipe.document import DEFAULT_SEEDS, MAX_TRIALS
+from poolbench.results.metrics import MetricName
+
+Side = Annotated[int | None, Field(ge=1, le=4096)]
+
+
+class Pool(Section):
+    """Which sites take the operator, and their windows. What is left out comes from the architecture."""
+
+    size: Side = None
+    """A window's height and width."""
+    stride: Side = None
+    """By default, `size`."""
+    padding: int | None = Field(None, ge=0)
+    """At most half of `size`. Padding is never a value."""
+    ceil_mode: bool | None = None
+    """Keep a last window that overhangs the map."""
+    output_size: Side = None
+    """Windows as in adaptive pooling; 1 is global pooling."""
+    sites: str | tuple[str, ...] = "all"
+    """`all`, `last`, `head`, or names. With `output_size` and no `size`, the default is `last`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_sites(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("output_size") and not given.get("size"):
+            return {"sites": "last", **given}
+        return given
+
+
+class Augment(Section):
+    """Random changes to each training image."""
+
+    flip: bool = False
+    """Mirror left and right, half of the time."""
+    crop: int = Field(0, ge=0, le=256)
+    """Pad by this many black pixels, then crop back at a random place."""
+    rotate: float = Field(0, ge=0, le=180)
+    """Rotate by up to this many degrees, filling with the nearest pixel."""
+    shift: float = Field(0, ge=0, le=1)
+    """Shift by up to this share of each side, filling with the nearest pixel."""
+
+
+class L2(Section):
+    """A penalty of `weight`·Σw² on one layer's weights."""
+
+    layer: str
+    """The layer's name, such as `dense1`."""
+    weight: float = Field(0.01, ge=0)
+    """As in Keras."""
+
+
+class Training(Section):
+    """How each trial is trained."""
+
+    epochs: int = Field(10, ge=1, le=100_000)
+    """The most passes over the training set."""
+    batch_size: int = Field(16, ge=1)
+    """Images a step."""
+    optimizer: Literal["adam", "adamw", "sgd", "rmsprop"] = "adam"
+    """With torch's defaults."""
+    learning_rate: float = Field(0.001, gt=0)
+    """At the start."""
+    momentum: float = Field(0.9, ge=0, lt=1)
+    """For `sgd`."""
+    weight_decay: float = Field(0, ge=0)
+    """On all weights but the operator's own."""
+    l2: L2 | None = None
+    """A penalty on one layer."""
+    schedule: Literal["constant", "plateau", "cosine"] = "constant"
+    """How the learning rate changes from epoch to epoch."""
+    plateau_patience: int = Field(2, ge=1)
+    """`plateau` cuts the rate after this many epochs without a new best."""
+    plateau_factor: float = Field(0.5, gt=0, lt=1)
+    """What `plateau` multiplies the rate by."""
+    early_stopping: int | None = Field(None, ge=1)
+    """Stop after this many epochs without a new best."""
+    monitor: Literal["accuracy", "loss"] = "accuracy"
+    """The validation figure that defines the best epoch. Equal accuracies are decided by loss."""
+    restore_best: bool = True
+    """Test the best epoch's weights, not the last. Without validation data the last are tested."""
+    class_weights: Literal["none", "balanced"] | dict[str, PositiveFloat] = "none"
+    """Weigh the training loss: `balanced` by each trial's own training labels, or by class name."""
+    precision: Literal["float32", "mixed", "float64"] = "float32"
+    """`mixed` computes in bfloat16 and keeps float32 weights."""
+
+    @field_validator("class_weights", mode="before")
+    @classmethod
+    def _switch(cls, given: Any) -> Any:
+        return ("balanced" if given else "none") if isinstance(given, bool) else given
+
+
+class Evaluation(Section):
+    """Metrics that need a choice or an extra pass."""
+
+    positive_class: str | None = None
+    """The class for `positive_precision`, `positive_recall` and `positive_f1`."""
+    noise: float | None = Field(None, gt=0)
+    """Adds `noisy_accuracy`: under Gaussian noise of this deviation, on pixels in 0…1."""
+    shift: int | None = Field(None, ge=1, le=256)
+    """Adds `shift_consistency`: the share of predictions unchanged by a shift of up to this many pixels."""
+
+
+class Setting(Section):
+    """Everything but the operator and the seed."""
+
+    dataset: Dataset
+    """A name, or `{name: …, parameter: …}`."""
+    architecture: Architecture
+    """A name, or `{name: …, parameter: …}`."""
+    pool: Pool = Pool()
+    split: Split = Split()
+    validation: float = Field(0.1, ge=0, lt=1)
+    """The share held out of the training set, unless the dataset has a validation set; 0 for none."""
+    normalize: Literal["unit", "symmetric", "channel"] = "unit"
+    """Pixels in 0…1, in −1…1, or standardised by each channel's training mean and deviation."""
+    augment: Augment = Augment()
+    training: Training = Training()
+    evaluation: Evaluation = Evaluation()
+
+    @model_validator(mode="after")
+    def _has_validation_data(self) -> Self:
+        if not self.validation and (self.training.early_stopping or self.training.schedule == "plateau"):
+            raise ValueError("early stopping and the plateau schedule need validation data: set validation above 0")
+        return self
+
+
+class Execution(Section):
+    """How the work is carried out. None of this changes a result beyond rounding."""
+
+    compile: Literal["auto"] | bool = "auto"
+    """Use `torch.compile`; `auto` does where the training is long enough to repay it."""
+    cohort_size: int | None = Field(None, ge=1)
+    """The most trials trained together; by default chosen from the network's size."""
+    timeout: float = Field(900, gt=0)
+    """Seconds without a finished step after which a trial counts as hung."""
+    checkpoint_seconds: float = Field(30, ge=0)
+    """Checkpoint at an epoch's end if the next epoch would end later than this after the last checkpoint."""
+    keep_weights: bool = False
+    """Keep each trial's trained weights in the store."""
+
+
+class Study(Section):
+    """What holds for the whole recipe and is never swept."""
+
+    name: str
+    """By default, the file's name."""
+    seeds: tuple[Annotated[int, Field(ge=0, lt=2**32)], ...] = Field(tuple(range(DEFAULT_SEEDS)), min_length=1)
+    """A count, or a list."""
+    metric: MetricName = "accuracy"
+    """What ranks the leaderboard and is compared."""
+    margin: float = Field(0.005, ge=0)
+    """A difference smaller than this, in the metric's units, does not matter."""
+    plugins: tuple[Path, ...] = ()
+    """Local plugin files."""
+    execution: Execution = Execution()
+
+    @field_validator("seeds", mode="before")
+    @classmethod
+    def _count(cls, given: Any) -> Any:
+        if isinstance(given, list | tuple):
+            return given
+        if isinstance(given, bool) or not str(given).isdigit() or not 1 <= int(given) <= MAX_TRIALS:
+            raise ValueError("give a count of at least 1, or a list of seeds")
+        return range(int(given))
+
+    @field_validator("seeds")
+    @classmethod
+    def _distinct(cls, seeds: tuple[int, ...]) -> tuple[int, ...]:
+        seen: set[int] = set()
+        for seed in seeds:
+            if seed in seen:
+                raise ValueError(f"the seed {seed} is repeated, and would count one result twice: list each once")
+            seen.add(seed)
+        return seeds

@@ -1,0 +1,1 @@
+"""What a study leaves behind: trial records, the store and the report."""

@@ -1,0 +1,184 @@
+"""The model of `report.json`."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, ValidationError, model_validator
+
+from poolbench.errors import InputError
+from poolbench.results.metrics import MetricName
+from poolbench.results.outcome import Outcome, Record
+
+FORMAT = 1
+
+Role = Literal["candidate", "baseline"]
+Verdict = Literal["better", "worse", "equivalent", "inconclusive"]
+
+
+class Environment(Record):
+    poolbench: str
+    torch: str
+    python: str
+    plugins: dict[str, str]
+    """The version of each package in use, and a digest of each local file."""
+    device: str
+    hardware: str
+
+
+class OperatorRecord(Record):
+    label: str
+    operator: str
+    params: dict[str, Any]
+    role: Role
+    sweep: str | None = None
+    """Shared by the variants of one swept entry."""
+    cost: float | None = None
+    """Time alone at the swapped sites, forward and backward, as a ratio to torch's max pooling."""
+
+
+class SettingRecord(Record):
+    name: str
+    config: dict[str, Any]
+    data: str
+    """A digest of the dataset's content."""
+    classes: list[str]
+    sizes: dict[str, int]
+    """The numbers of train, validation and test images, in the first seed and fold."""
+    folds: int | None = None
+    sites: list[str] = []
+    """The swapped sites."""
+    operators: list[OperatorRecord]
+
+
+class TrialRecord(Outcome):
+    setting: str
+    operator: str
+    label: str
+    params: dict[str, Any]
+    seed: int
+    fold: int | None = None
+    weights: str | None = None
+    """The file of trained weights within the store, where they were kept."""
+
+
+class Standing(Record):
+    setting: str
+    label: str
+    operator: str
+    role: Role
+    mean: float | None
+    std: float | None
+    n: int
+    """Trials that finished well."""
+    failed: int
+    """Trials that failed or diverged."""
+    missing: int
+    """Trials that did not run."""
+    entry: bool
+    """False for the variants of a sweep that validation data did not choose."""
+    cost: float | None = None
+
+
+class Comparison(Record):
+    setting: str
+    candidate: str
+    baseline: str
+    metric: MetricName
+    difference: float | None
+    """The candidate's mean less the baseline's."""
+    interval: tuple[float, float] | None
+    """95%, not adjusted. Null where there is no test."""
+    p: float | None
+    p_adjusted: float | None
+    """By Holm's method, over every tested comparison in the report."""
+    verdict: Verdict
+    test: Literal["paired", "welch", "nadeau-bengio", "none"]
+    effect_size: float | None = None
+    """Cohen's d: of the differences when paired, else on the pooled deviation."""
+    seeds_needed: int | None = None
+    """For an inconclusive verdict: about how many seeds in all would give an 80% chance of another."""
+    note: str | None = None
+
+
+class Rank(Record):
+    """An operator's record over settings. Each setting counts once, however many seeds it has."""
+
+    label: str
+    mean_rank: float
+    settings: int
+    against: dict[str, tuple[int, int, int]]
+    """Wins, ties and losses against each baseline, by verdict."""
+
+
+class Report(Record):
+    format: Literal[1] = 1
+    recipe: dict[str, Any]
+    """As resolved, with every default filled in."""
+    environment: Environment
+    metric: MetricName
+    margin: float = Field(ge=0)
+    seeds: list[int]
+    partial: bool = False
+    """The run stopped before every trial had run."""
+    notes: list[str] = []
+    settings: list[SettingRecord]
+    trials: list[TrialRecord]
+    leaderboard: list[Standing] = []
+    comparisons: list[Comparison] = []
+    ranks: list[Rank] = []
+
+    @model_validator(mode="after")
+    def _trials_are_planned(self) -> Self:
+        planned = {(setting.name, operator.label) for setting in self.settings for operator in setting.operators}
+        seen = set()
+        for trial in self.trials:
+            key = (trial.setting, trial.label, trial.seed, trial.fold)
+            if key in seen or key[:2] not in planned:
+                raise ValueError(f"the trial {key} is repeated, or is of no listed setting and operator")
+            seen.add(key)
+        return self
+
+    @property
+    def name(self) -> str:
+        return str(self.recipe.get("name", "study"))
+
+    @property
+    def ok(self) -> bool:
+        """Every planned trial finished well."""
+        return not self.partial and all(trial.status == "ok" for trial in self.trials)
+
+
+def report_schema() -> dict[str, Any]:
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **Report.model_json_schema()}
+
+
+def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """`{"pool": {"size": 2}}` → `{"pool.size": 2}`."""
+    flat = {}
+    for key, value in config.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
+
+
+def check_format(found: object, what: object) -> None:
+    if isinstance(found, int) and found > FORMAT:
+        raise InputError(f"{what} has format {found}, and this poolbench reads format {FORMAT}: upgrade poolbench")
+
+
+def load_report(path: str | Path) -> Report:
+    """Read a `report.json`, given the file or its folder."""
+    file = Path(path) / "report.json" if Path(path).is_dir() else Path(path)
+    try:
+        values = json.loads(file.read_bytes())
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file} is not a poolbench report, or is cut off: {error}") from error
+    check_format(values.get("format") if isinstance(values, dict) else None, file)
+    try:
+        return Report.model_validate(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        raise InputError(f"{file} is not a poolbench report: {place}: {first['msg']}") from error

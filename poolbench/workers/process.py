@@ -1,0 +1,101 @@
+"""One worker process, seen from its parent. Nothing here imports torch, so a worker can start early."""
+
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import IO, Any, Literal
+
+_GRACE = 15.0
+"""Extra seconds before a job's first sign of progress, for imports and kernel compilation."""
+
+_ENVIRONMENT = {
+    # glibc otherwise hands memory back after every step, which costs a fifth of the time.
+    "MALLOC_TRIM_THRESHOLD_": str(2**30),
+    "MALLOC_MMAP_THRESHOLD_": str(2**30),
+    "OMP_WAIT_POLICY": "PASSIVE",  # spinning threads are ruinous beside other load
+    "OPENBLAS_NUM_THREADS": "1",
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    """A call for a worker. Both fields are pickles, and the second can be read only once the first is installed."""
+
+    plugins: bytes
+    call: bytes
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: Literal["raised", "memory", "died", "hung"]
+    cause: str
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "poolbench.workers.serve"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={**_ENVIRONMENT, **os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+        )
+        self._messages: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
+        self._ready = False
+        threading.Thread(target=self._listen, args=[self._process.stdout], daemon=True).start()
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def run(self, job: Job, device: str, progress: Callable[[float], None]) -> Any:
+        """The job's result, or a `Fault`. An error meant for the user is raised."""
+        assert self._process.stdin
+        with suppress(OSError, ValueError):  # a dead worker is noticed below
+            pickle.dump((job, device), self._process.stdin)
+            self._process.stdin.flush()
+        patience = job.timeout + _GRACE
+        while True:
+            try:
+                kind, value = self._messages.get(timeout=patience if self._ready else None)
+            except queue.Empty:
+                self.stop()
+                return Fault("hung", f"no progress for {job.timeout:g} s, the limit set by execution.timeout")
+            if kind == "ready":
+                self._ready = True
+            elif kind == "progress":
+                patience = job.timeout + 1
+                progress(value)
+            elif kind == "ended":
+                self.stop()
+                code = self._process.returncode
+                return Fault(
+                    "died", f"its process died: {signal.strsignal(-code) if code < 0 else f'exit status {code}'}"
+                )
+            elif kind == "error":
+                raise value
+            else:
+                if isinstance(value, Fault) and device != "cpu":
+                    self.stop()  # a CUDA error leaves its context unusable
+                return value
+
+    def stop(self) -> None:
+        assert self._process.stdin
+        self._process.kill()
+        self._process.wait()
+        with suppress(OSError):
+            self._process.stdin.close()
+
+    def _listen(self, output: IO[bytes]) -> None:
+        with output, suppress(EOFError, pickle.UnpicklingError):
+            while True:
+                self._messages.put(pickle.load(output))
+        self._messages.put(("ended", None))

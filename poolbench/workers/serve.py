@@ -1,0 +1,88 @@
+"""A worker's main program: jobs come in on standard input, and messages go out on standard output."""
+
+import gc
+import os
+import pickle
+import queue
+import signal
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import IO, Any
+
+from poolbench.errors import StorageError, describe
+from poolbench.workers.process import Fault, Job
+
+_TICK_SECONDS = 0.25
+
+
+def _receive(source: IO[bytes], jobs: queue.SimpleQueue[tuple[Job, str]]) -> None:
+    """The pipe closes when the parent ends, however it ends, and then so does this process."""
+    try:
+        while True:
+            jobs.put(pickle.load(source))
+    finally:
+        os._exit(1)
+
+
+class _Channel:
+    def __init__(self, output: IO[bytes]) -> None:
+        self._output, self.last_tick = output, 0.0
+
+    def send(self, kind: str, value: Any = None) -> None:
+        message = pickle.dumps((kind, value))
+        try:
+            self._output.write(message)
+            self._output.flush()
+        except BrokenPipeError:
+            os._exit(1)
+
+    def tick(self, done: float) -> None:
+        if (now := time.monotonic()) - self.last_tick > _TICK_SECONDS:
+            self.last_tick = now
+            self.send("progress", done)
+
+
+def _fault(error: Exception) -> Fault:
+    signs = ("out of memory", "can't allocate memory")
+    if isinstance(error, MemoryError) or any(sign in str(error) for sign in signs):
+        return Fault("memory", f"out of memory ({describe(error).splitlines()[0]})")
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = next(frame for frame in reversed(frames) if "torch" not in Path(frame.filename).parts or frame is frames[0])
+    return Fault("raised", f"{describe(error)} ({Path(frame.filename).name}:{frame.lineno})")
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
+    channel, jobs = _Channel(os.fdopen(os.dup(1), "wb")), queue.SimpleQueue[tuple[Job, str]]()
+    os.dup2(2, 1)  # what a plugin prints is a message, not a result
+    threading.Thread(target=_receive, args=[os.fdopen(os.dup(0), "rb"), jobs], daemon=True).start()
+
+    gc.disable()  # collecting during the imports only costs time
+    from poolbench.engine import devices
+    from poolbench.engine.cohort import Context
+
+    gc.freeze()
+    gc.enable()
+    channel.send("ready")
+    installed = None
+    while True:
+        job, device = jobs.get()
+        channel.last_tick = 0.0
+        try:
+            if job.plugins != installed:
+                for plugin in pickle.loads(job.plugins):
+                    plugin.install()
+                installed = job.plugins
+            channel.send("result", pickle.loads(job.call)(Context(devices.set_up(device), channel.tick)))
+        except StorageError as error:
+            channel.send("error", error)
+        except Exception as error:
+            channel.send("result", _fault(error))
+        sys.stdout.flush()
+
+
+if __name__ == "__main__":
+    main()
