@@ -1,0 +1,1 @@
+"""Statistics and verdicts, from stored trials alone."""

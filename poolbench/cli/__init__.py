@@ -1,0 +1,54 @@
+"""The `poolbench` command. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+import gc
+import io
+import sys
+from typing import Annotated
+
+import typer
+
+from poolbench.cli import check, compare, listing, new, report, run, schema, speed
+from poolbench.cli.outcomes import explaining
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for name, command in {
+    "run": run.run,
+    "compare": compare.compare,
+    "report": report.report,
+    "list": listing.listing,
+    "check": check.check,
+    "new": new.new,
+    "speed": speed.speed,
+    "schema": schema.schema,
+}.items():
+    app.command(name)(explaining(command))
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        import poolbench
+
+        print(f"poolbench {poolbench.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _poolbench(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Find out whether a CNN pooling operator really beats max, avg, T-Max-Avg and Avg-TopK.
+
+    Start with: poolbench run quickstart
+    """
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="replace")
+    try:
+        app(prog_name="poolbench")
+    finally:
+        gc.freeze()  # collecting torch's objects on the way out takes most of a second

@@ -1,0 +1,46 @@
+import signal
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from poolbench.cli.outcomes import INTERRUPTED, fail_unless
+
+
+def run(
+    recipe: Annotated[Path, Argument(help="A YAML file, or the name of a shipped recipe.")],
+    out: Annotated[Path | None, Option(help="Where the report goes.", show_default="results/NAME")] = None,
+    store: Annotated[Path, Option(help="Where finished trials are kept.")] = Path(".poolbench"),
+    overrides: Annotated[
+        list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change the recipe, as in training.epochs=3.")
+    ] = None,
+    device: Annotated[str, Option(help="auto, cpu, cuda, or GPUs such as cuda:0,cuda:1.")] = "auto",
+    workers: Annotated[int | None, Option(help="Worker processes.", show_default="one for each core or GPU")] = None,
+    scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Train on this Dask cluster.")] = None,
+    fail_fast: Annotated[bool, Option("--fail-fast", help="Stop at the first failed trial.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Check everything and show the plan; train nothing.")] = False,
+) -> None:
+    """Train what a recipe asks for, and rank the operators."""
+    from poolbench.recipe.document import parse_override, read
+
+    document = read(recipe, dict(map(parse_override, overrides or [])))
+
+    from poolbench.render.progress import Progress
+    from poolbench.study.options import Interrupted, Options
+    from poolbench.study.run import default_out, run_document
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    out, progress = out or default_out(document), Progress()
+    try:
+        report = run_document(document, out, store, Options(device, workers, scheduler, fail_fast, dry_run), progress)
+    except Interrupted:
+        progress.say(f"Stopped. A partial report is in {out}; the same command goes on from here.")
+        raise typer.Exit(INTERRUPTED) from None
+
+    from poolbench.render import summary, terminal
+
+    terminal.show(summary.plan_summary(report) if dry_run else summary.summary(report, brief=True))
+    if not dry_run:
+        progress.say(f"Wrote {out / 'report.json'} and {out / 'report.html'}")
+    fail_unless(all(trial.status == "ok" for trial in report.trials))

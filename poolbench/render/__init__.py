@@ -1,0 +1,1 @@
+"""Reports for people: the terminal, Markdown, LaTeX, CSV, JUnit and HTML."""

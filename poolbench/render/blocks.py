@@ -1,0 +1,32 @@
+"""What every format is made from: sentences and tables of plain text. Each format does its own escaping."""
+
+import re
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    headers: list[str]
+    rows: list[list[str]]
+    aligns: str
+    """`l` or `r` for each column."""
+    leader: int | None = None
+    """The row to emphasise."""
+    notes: list[str] = field(default_factory=list)
+
+
+Block = Table | str
+
+
+def printable(text: str) -> str:
+    """One line, without the control characters that a terminal would obey or XML would refuse."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]", " ", text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def listed(words: list[str]) -> str:
+    return " and ".join([", ".join(words[:-1]), words[-1]] if len(words) > 1 else words)

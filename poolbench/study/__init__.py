@@ -1,0 +1,1 @@
+"""Carries a recipe through to its report: checking, grouping into cohorts, dispatching and storing."""

@@ -1,0 +1,85 @@
+"""Where a study runs: on this machine's cores or GPUs, or on a cluster that holds the same code and data."""
+
+import itertools
+import platform
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from importlib import metadata
+
+import torch
+
+from poolbench.datasets import cache
+from poolbench.engine import devices
+from poolbench.engine.cohort import Context
+from poolbench.plugin import Dataset
+from poolbench.plugin.registry import Origin, Registry
+from poolbench.recipe.plan import Plan
+from poolbench.results.report import Environment
+from poolbench.study.dispatch import Dispatcher
+from poolbench.study.keys import engine_version
+from poolbench.study.survey import Survey
+from poolbench.workers.cluster import ClusterPool
+
+_READING_SECONDS = 24 * 3600
+
+
+@dataclass(frozen=True)
+class Machine:
+    device: str
+    """`cpu` or `cuda`."""
+    hardware: str
+    slots: int
+    """The cores or GPUs that cohorts are laid out for."""
+
+
+def local_machine(device: str, workers: int | None) -> tuple[Machine, list[str]]:
+    """This machine, and a device for each of its workers."""
+    slots = devices.choose(device)
+    machine = Machine(slots[0].partition(":")[0], devices.hardware(slots[0]), len(slots))
+    return machine, list(itertools.islice(itertools.cycle(slots), workers or len(slots)))
+
+
+def cluster_machine(
+    cluster: ClusterPool, dispatcher: Dispatcher, plan: Plan, survey: Survey, local: Machine
+) -> Machine:
+    """Refuses a cluster on which any worker would compute something else."""
+    packages = [origin for origin in _origins(plan) if not origin.local]
+    versions = {"torch": metadata.version("torch"), **{origin.name: origin.version for origin in packages}}
+    datasets = {
+        f"the data for {name}": (setting.dataset, plan.registry.entry_of(setting.dataset).origin.source)
+        for name, setting in {survey.data[name].digest: (name, each) for name, each in plan.settings.items()}.values()
+    }
+    expected = _code(plan.registry, [origin.name for origin in packages])
+    expected |= {title: survey.data[title.removeprefix("the data for ")].digest for title in datasets}
+    job = dispatcher.job(partial(_holdings, [origin.name for origin in packages], datasets), _READING_SECONDS)
+    device, hardware = cluster.admit(versions, job, expected)
+    return Machine(device, hardware, local.slots)
+
+
+def environment(plan: Plan, machine: Machine) -> Environment:
+    return Environment(
+        poolbench=metadata.version("poolbench"),
+        torch=torch.__version__,
+        python=platform.python_version(),
+        plugins={origin.name: origin.version for origin in _origins(plan) if origin.name != "poolbench"},
+        device=machine.device,
+        hardware=machine.hardware,
+    )
+
+
+def _origins(plan: Plan) -> list[Origin]:
+    """The plugins that the plan uses."""
+    components = [part for setting in plan.settings.values() for part in (setting.dataset, setting.architecture)]
+    origins = (plan.registry.entry_of(each).origin for each in [*components, *(c.operator for c in plan.contenders)])
+    return list({origin.name: origin for origin in origins}.values())
+
+
+def _code(registry: Registry, packages: Sequence[str]) -> dict[str, str]:
+    entries = [entry for entry in registry.entries() if entry.origin.name in packages]
+    return {"the engine": engine_version()} | {f"{e.origin.name}'s {e.kind}s": e.origin.source for e in entries}
+
+
+def _holdings(packages: Sequence[str], datasets: dict[str, tuple[Dataset, str]], context: Context) -> dict[str, str]:
+    """On a worker: a digest of its code and of each dataset, which it decodes now."""
+    return _code(Registry(), packages) | {title: cache.prepare(*both).digest for title, both in datasets.items()}

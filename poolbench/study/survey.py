@@ -1,0 +1,174 @@
+"""Everything that can be known before training: the data, the splits and each network's shapes."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from functools import partial
+
+from pydantic import BaseModel
+
+from poolbench.datasets import cache
+from poolbench.datasets.cache import Decoded
+from poolbench.datasets.splits import draw
+from poolbench.engine.assembly import Blueprint
+from poolbench.engine.probe import Outline, probe
+from poolbench.errors import InputError, suggestion
+from poolbench.files import digest
+from poolbench.recipe.plan import Contender, Plan
+from poolbench.recipe.sections import Setting
+from poolbench.results.store import Store
+from poolbench.study.dispatch import Dispatcher
+from poolbench.study.keys import Keys, engine_version
+from poolbench.workers.process import Fault
+
+
+class Sizes(BaseModel):
+    train: int
+    validation: int
+    test: int
+
+
+@dataclass
+class Survey:
+    """By the name of a setting."""
+
+    data: dict[str, Decoded] = field(default_factory=dict)
+    sizes: dict[str, Sizes] = field(default_factory=dict)
+    outlines: dict[str, dict[Contender, Outline]] = field(default_factory=dict)
+    notes: dict[str, None] = field(default_factory=dict)
+    fresh: dict[str, BaseModel] = field(default_factory=dict)
+    """Findings that are not in the store yet."""
+
+
+@dataclass
+class Surveyor:
+    """Problems go to the plan's document, so that they are reported together."""
+
+    plan: Plan
+    keys: Keys
+    store: Store
+    dispatcher: Dispatcher
+    say: Callable[[str], None]
+    found: Survey = field(default_factory=Survey)
+
+    def survey(self) -> Survey:
+        self._load_data()
+        usable = {name: setting for name, setting in self.plan.settings.items() if name in self.found.data}
+        self._outline(usable)
+        splits: dict[str, Sizes] = {}
+        for name, setting in usable.items():
+            with self._at("split" if "split" in self.plan.document.values else "dataset"):
+                self.found.sizes[name] = self._split(setting, self.found.data[name], splits)
+            self._check_names(name, setting)
+            self._check_networks(name, setting)
+        return self.found
+
+    def _at(self, *keys: str) -> AbstractContextManager[None]:
+        return self.plan.document.problems.at(self.plan.document.where(keys))
+
+    def _load_data(self) -> None:
+        loaded: dict[str, Decoded | None] = {}
+        for name, setting in self.plan.settings.items():
+            dataset = setting.dataset
+            if (key := digest(dataset.entry())) not in loaded:
+                loaded[key] = None
+                with self.plan.document.problems.at(f"{self.plan.document.where(('dataset',))}: {dataset.name}"):
+                    source = self.plan.registry.entry_of(dataset).origin.source
+                    loaded[key] = decoded = cache.prepare(dataset, source, self.say)
+                    self.found.notes |= dict.fromkeys(f"{dataset.name}: {note}" for note in decoded.notes)
+            if data := loaded[key]:
+                self.found.data[name] = data
+
+    def _split(self, setting: Setting, data: Decoded, known: dict[str, Sizes]) -> Sizes:
+        split, seed = setting.split, self.plan.study.seeds[0]
+        key = digest([engine_version(), data.digest, split.model_dump(), setting.validation, seed])
+        if not (sizes := known.get(key) or self.store.get("surveys", key, Sizes)):
+            parts = [draw(data, split, setting.validation, seed, fold) for fold in split.fold_numbers()]
+            sizes = self.found.fresh[key] = Sizes(**{part: len(own) for part, own in parts[0]._asdict().items()})
+        known[key] = sizes
+        return sizes
+
+    def _outline(self, settings: dict[str, Setting]) -> None:
+        blueprints: dict[str, Blueprint] = {}
+        wanted: dict[str, dict[Contender, str]] = defaultdict(dict)
+        for name, setting in settings.items():
+            for contender in self.plan.contenders:
+                blueprint = Blueprint.of(setting, contender.operator, self.found.data[name])
+                parts = map(self.keys.component, (setting.architecture, contender.operator))
+                wanted[name][contender] = key = digest([*parts, setting.pool, blueprint.shape, blueprint.classes])
+                blueprints[key] = blueprint
+        outlines = {key: outline for key in blueprints if (outline := self.store.get("surveys", key, Outline))}
+        waiting = deque(key for key in blueprints if key not in outlines)
+        results = self.dispatcher.results(
+            waiting,
+            lambda key: self.dispatcher.job(partial(probe, blueprints[key])),
+            width=len(settings) * len(self.plan.study.seeds),  # start no more workers than training will use
+        )
+        retried = set()
+        for key, result in results:
+            if isinstance(result, Fault) and result.kind == "died" and key not in retried:
+                retried.add(key)
+                waiting.append(key)
+                continue
+            outlines[key] = Outline(fault=result.cause) if isinstance(result, Fault) else result
+            if not (outlines[key].fault or outlines[key].problem):
+                self.found.fresh[key] = outlines[key]
+        for name in settings:
+            self.found.outlines[name] = {contender: outlines[key] for contender, key in wanted[name].items()}
+
+    def _check_names(self, name: str, setting: Setting) -> None:
+        classes, training = self.found.data[name].classes, setting.training
+        weighted = training.class_weights if isinstance(training.class_weights, dict) else {}
+        named = [(("training", "class_weights"), "class", word, classes) for word in weighted]
+        if (positive := setting.evaluation.positive_class) is not None:
+            named.append((("evaluation", "positive_class"), "class", positive, classes))
+        layers = next((outline.layers for outline in self.found.outlines[name].values() if outline.layers), None)
+        if training.l2 and layers:
+            named.append((("training", "l2"), "layer", training.l2.layer, tuple(layers)))
+        for keys, kind, word, known in named:
+            with self._at(*keys):
+                if word not in known:
+                    raise InputError(f"no {kind} {word!r}: {suggestion(word, known)}")
+
+    def _check_networks(self, name: str, setting: Setting) -> None:
+        document, outlines = self.plan.document, self.found.outlines[name]
+        where = document.where(("pool" if "pool" in document.values else "architecture",))
+        if reason := _single_values(outlines):
+            document.problems.add(where, f"{setting.architecture.name}: {reason}")
+            return
+        for contender, outline in outlines.items():
+            if outline.problem and outline.about_operator:
+                document.problems.add(contender.where, f"{contender.operator.name}: {outline.problem}")
+            elif outline.problem:
+                document.problems.add(where, f"{setting.architecture.name}: {outline.problem}")
+            elif outline.unstackable:
+                self.found.notes[f"{setting.architecture.name} trains one trial at a time ({outline.unstackable})"] = (
+                    None
+                )
+        baselines = [contender for contender in outlines if contender.role == "baseline"]
+        for contender, outline in outlines.items():
+            if contender.role == "candidate" and outline.function:
+                same = [baseline.label for baseline in baselines if outlines[baseline].function == outline.function]
+                fact = f"{contender.label} is the same function as {' and '.join(same)} in {name}"
+                if same and len(same) == len(baselines):
+                    document.problems.add(
+                        contender.where, f"{fact}, so the comparison cannot differ: change or remove it"
+                    )
+                elif same:
+                    self.found.notes[fact] = None
+
+
+def _single_values(outlines: dict[Contender, Outline]) -> str | None:
+    """Why no operator can differ from another, if that is because no window holds a choice."""
+    swaps = next((outline.swaps for outline in outlines.values() if outline.swaps), None)
+    if len(outlines) < 2 or not swaps or any(s.geometry.side(extent) > 1 for s in swaps for extent in s.before[1:]):
+        return None
+    if any(not (each.operator.windowed or each.operator.name == "identity") for each in outlines):
+        return None
+    swap = swaps[0]
+    cause = f"output_size: {swap.geometry.output_size}" if swap.geometry.output_size else "size: 1"
+    return (
+        f"{cause} on the {swap.before[1]}×{swap.before[2]} map at {swap.site} makes every window one value, so all"
+        " operators are the same function and the comparison cannot differ: use a larger window, or swap other sites"
+    )
