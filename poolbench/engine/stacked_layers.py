@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.fx.node import map_aggregate
 
 from poolbench.engine.table import Table
-from poolbench.operators.rank_pool import RankPool
+from poolbench.operators.rank_pool import Activation, RankPool
 
 
 def join(parts: Sequence[Tensor]) -> Tensor:
@@ -176,16 +176,17 @@ class Operators(nn.Module):
                 self.operators.append(RankPool(members[0].geometry, [mix for each in members for mix in each.mixes]))
                 self.counts.append(len(members))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, activation: Activation | None = None) -> Tensor:
         channels = x.shape[1] // sum(self.counts)
         parts = x.split([count * channels for count in self.counts], 1) if len(self.counts) > 1 else [x]
         pooled = []
         for operator, part in zip(self.operators, parts, strict=True):
-            if isinstance(operator, RankPool | nn.Identity):
-                pooled.append(operator(part))
+            if isinstance(operator, RankPool):
+                pooled.append(operator(part, activation))
                 continue
             # Others' code runs in full precision, on a copy that it cannot damage a neighbour through.
             own = part.to(torch.promote_types(x.dtype, torch.float32), memory_format=torch.channels_last, copy=True)
+            own = own if activation is None else tanh(own) if activation == "tanh" else own.relu()
             with torch.autocast(x.device.type, enabled=False):
                 pooled.append(operator(own).to(x.dtype, memory_format=torch.channels_last))
         return join(pooled)

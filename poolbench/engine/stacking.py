@@ -19,6 +19,10 @@ _ELEMENTWISE_CALLS = {
     *(operator.add, operator.iadd, operator.sub, operator.mul, torch.add, torch.relu, torch.sigmoid),
     *(F.relu, F.leaky_relu, F.elu, F.gelu, F.silu, "relu", "sigmoid", "contiguous"),
 }
+_ACTIVATIONS: dict[object, str] = {
+    **dict.fromkeys([nn.ReLU, torch.relu, F.relu, "relu"], "relu"),
+    **dict.fromkeys([nn.Tanh, torch.tanh, "tanh"], "tanh"),
+}
 
 
 class _Tracer(fx.Tracer):
@@ -48,6 +52,7 @@ class Stack(nn.Module):
         graph = _Tracer().trace(self._models[0].train(training))
         if random_state() != state:
             raise TypeError("its forward makes random choices that a trace would fix")
+        self._fuse_activations(graph)
         nodes = list(graph.nodes)
         images = nodes[0]
         shared = all(self._is_dense_conv(user) for user in images.users)
@@ -71,8 +76,22 @@ class Stack(nn.Module):
                 node.op, node.target = "call_function", replacement
         return fx.GraphModule(modules, graph)
 
+    def _fuse_activations(self, graph: fx.Graph) -> None:
+        """Hand a ReLU or tanh that only feeds a site to that site."""
+        for node in graph.nodes:
+            if node.op == "call_module" and isinstance(self._module(node), Site):
+                source = node.all_input_nodes[0]
+                layer = self._module(source)
+                activation = _ACTIVATIONS.get(source.target if layer is None else _is_ordinary(layer) and type(layer))
+                if activation and source.args and len(source.users) == len(source.args[0].users) == 1:
+                    node.args = source.args[0], activation
+                    graph.erase_node(source)
+
+    def _module(self, node: fx.Node) -> nn.Module | None:
+        return self._models[0].get_submodule(str(node.target)) if node.op == "call_module" else None
+
     def _is_dense_conv(self, node: fx.Node) -> bool:
-        layer = self._models[0].get_submodule(str(node.target)) if node.op == "call_module" else None
+        layer = self._module(node)
         return type(layer) is nn.Conv2d and _is_ordinary(layer) and layer.groups == 1
 
     def _layer(self, node: fx.Node, shared_input: bool) -> Callable[..., Any]:

@@ -6,11 +6,13 @@ It works on one row of windows at a time, laid out so that every inner loop runs
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 import numba
 import numpy as np
 import torch
+from numba import uint64
+from numpy.polynomial import Polynomial
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.autograd.function import once_differentiable
@@ -21,14 +23,50 @@ Array = NDArray[Any]
 Rows = tuple[tuple[float, int, float, int], ...]
 
 _WORTH_A_THREAD = 2**19
-_ONE = np.float32(1)
+_ZERO, _ONE = np.float32(0), np.float32(1)
+_ACTIVATIONS = {None: 0, "relu": 1, "tanh": 2}
+_kernel = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract"})
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
-def _forward(x: Array, y: Array, shares: Array, down: Array, across: Array, table: Array) -> None:
-    """x: N×H×W×C. y: N×h×L, where L = w·C. shares: N×h×kh×kw×L, each value's weight. table: h×4×L."""
-    channels, (tall, wide, lanes) = x.shape[3], shares.shape[2:]
-    values, ranks = np.empty((tall * wide, lanes), x.dtype), np.empty((tall * wide, lanes), x.dtype)
+def _lambert(depth: int) -> list[tuple[np.float32, ...]]:
+    """P and Q, highest power first, such that x·P(x²)/Q(x²) is Lambert's continued fraction for tanh x."""
+    above, below = Polynomial([0]), Polynomial([1])
+    for odd in range(2 * depth - 1, 0, -2):
+        above, below = below, odd * below + Polynomial([0, 1]) * above
+    return [tuple(np.float32(term / below.coef[0]) for term in each.coef[::-1]) for each in (above, below)]
+
+
+_P, _Q = _lambert(15)
+_SATURATED = np.float32(9)
+
+
+@_kernel
+def _activate(activation: int, value: Array, slope: Array) -> None:
+    """In place. tanh is a rational function, within float32's rounding, because that vectorises."""
+    if activation == 1:
+        for lane in range(len(value)):
+            slope[lane] = np.float32(value[lane] > 0)
+            value[lane] = _ZERO if value[lane] < 0 else value[lane]
+    elif activation == 2:
+        for lane in range(len(value)):
+            x = _SATURATED if value[lane] > _SATURATED else value[lane]
+            x = -_SATURATED if x < -_SATURATED else x
+            square, p, q = x * x, _ZERO, _ZERO
+            for term in range(len(_P)):
+                p, q = p * square + _P[term], q * square + _Q[term]
+            y = x * p / q
+            value[lane], slope[lane] = y, _ONE - y * y
+    else:
+        for lane in range(len(value)):
+            slope[lane] = 1
+
+
+@_kernel
+def _forward(x: Array, y: Array, slopes: Array, down: Array, across: Array, table: Array, activation: int) -> None:
+    """x: N×H×(W·C). y: N×h×L, where L = w·C. slopes: N×h×kh×kw×L, each value's derivative. table: h×4×L."""
+    tall, wide, lanes = slopes.shape[2:]
+    channels = lanes // len(across)
+    values, ranks = np.zeros((tall * wide, lanes), x.dtype), np.empty((tall * wide, lanes), x.dtype)
     first, each = np.empty(lanes, x.dtype), np.empty(lanes, x.dtype)
     for image in range(len(x)):
         for row in range(len(down)):
@@ -38,15 +76,17 @@ def _forward(x: Array, y: Array, shares: Array, down: Array, across: Array, tabl
             for place in range(tall * wide):
                 value, rank = values[place], ranks[place]
                 i, j = down[row, 0] + place // wide, place % wide
+                source = x[image, min(i, down[row, 1] - 1)]
                 for column in range(len(across)):
-                    target = value[column * channels :]
-                    if i < down[row, 1] and across[column, 0] + j < across[column, 1]:
-                        source = x[image, i, across[column, 0] + j]
-                        for channel in range(channels):
-                            target[channel] = source[channel]
-                    else:  # past a short window's end: ranks last, and K never reaches it
-                        for channel in range(channels):
-                            target[channel] = -np.inf
+                    # Unsigned indices need no check for being negative, which would stop vectorisation.
+                    to, start = uint64(column * channels), uint64(min(across[column, 0] + j, across[column, 1] - 1) * channels)
+                    for channel in range(uint64(channels)):
+                        value[to + channel] = source[start + channel]
+                _activate(activation, value, slopes[image, row, place // wide, j])
+                for column in range(len(across)):
+                    if i >= down[row, 1] or across[column, 0] + j >= across[column, 1]:
+                        # Past a short window's end: it ranks last, where K never reaches.
+                        value[column * channels : (column + 1) * channels] = -np.inf
                 for lane in range(lanes):
                     rank[lane] = 0
                     first[lane] += np.float32(value[lane] >= threshold[lane])
@@ -62,33 +102,37 @@ def _forward(x: Array, y: Array, shares: Array, down: Array, across: Array, tabl
                 each[lane] = (_ONE - first[lane]) / k[lane]
                 out[lane] = 0
             for place in range(tall * wide):
-                value, rank, kept = values[place], ranks[place], shares[image, row, place // wide, place % wide]
+                value, rank, slope = values[place], ranks[place], slopes[image, row, place // wide, place % wide]
                 for lane in range(lanes):
-                    kept[lane] = first[lane] * np.float32(rank[lane] == 0) + each[lane] * np.float32(
-                        rank[lane] < k[lane]
-                    )
-                for lane in range(lanes):
-                    term = kept[lane] * value[lane]
-                    out[lane] += term if kept[lane] > 0 else np.float32(0)
+                    share = first[lane] * np.float32(rank[lane] == 0) + each[lane] * np.float32(rank[lane] < k[lane])
+                    term = share * value[lane]
+                    out[lane] += term if share > 0 else _ZERO
+                    slope[lane] *= share
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
-def _backward(dx: Array, dy: Array, shares: Array, down: Array, across: Array) -> None:
-    """dx: N×H×W×C. dy: N×h×w×C."""
-    channels = dx.shape[3]
+@_kernel
+def _backward(dx: Array, dy: Array, slopes: Array, down: Array, across: Array) -> None:
+    """dx: N×H×(W·C). dy: N×h×L."""
+    channels = dy.shape[2] // len(across)
     for image in range(len(dx)):
-        flat = dx[image].reshape(-1)
-        for index in range(len(flat)):
-            flat[index] = 0
+        cleared = 0
         for row in range(len(down)):
+            # Clear rows just before they are added to, while they are in the cache.
+            while cleared < (down[row, 1] if row + 1 < len(down) else dx.shape[1]):
+                target = dx[image, cleared]
+                for index in range(len(target)):
+                    target[index] = 0
+                cleared += 1
+            gradient = dy[image, row]
             for i in range(down[row, 1] - down[row, 0]):
-                for column in range(len(across)):
-                    gradient = dy[image, row, column]
-                    for j in range(across[column, 1] - across[column, 0]):
-                        target = dx[image, down[row, 0] + i, across[column, 0] + j]
-                        share = shares[image, row, i, j, column * channels :]
-                        for channel in range(channels):
-                            target[channel] += share[channel] * gradient[channel]
+                target = dx[image, down[row, 0] + i]
+                for j in range(slopes.shape[3]):
+                    slope = slopes[image, row, i, j]
+                    for column in range(len(across)):
+                        if across[column, 0] + j < across[column, 1]:
+                            to, start = uint64((across[column, 0] + j) * channels), uint64(column * channels)
+                            for channel in range(uint64(channels)):
+                                target[to + channel] += slope[start + channel] * gradient[start + channel]
 
 
 @lru_cache(maxsize=256)
@@ -102,7 +146,7 @@ def _layout(geometry: Geometry, rows: Rows, shape: tuple[int, ...], dtype: np.dt
     return down, across, np.ascontiguousarray(table)
 
 
-def _over_images(kernel: Callable[..., None], batched: list[Tensor], *shared: Array) -> None:
+def _over_images(kernel: Callable[..., None], batched: list[Tensor], *shared: object) -> None:
     arrays = [tensor.numpy() for tensor in batched]
     threads = min(torch.get_num_threads(), len(arrays[0]), arrays[0].size // _WORTH_A_THREAD)
     if threads < 2:
@@ -113,31 +157,37 @@ def _over_images(kernel: Callable[..., None], batched: list[Tensor], *shared: Ar
         list(executor.map(lambda piece: kernel(*piece, *shared), pieces))
 
 
+def _lanes(x: Tensor) -> Tensor:
+    """N×C×H×W as N×H×(W·C), which is a view if it is channels_last."""
+    return x.detach().permute(0, 2, 3, 1).contiguous().flatten(2)
+
+
+def _map(like: Tensor, *shape: int) -> Tensor:
+    return torch.empty(shape, dtype=like.dtype, memory_format=torch.channels_last)
+
+
 class _Pool(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, x: Tensor, geometry: Geometry, rows: Rows) -> Tensor:
-        x = x.detach().permute(0, 2, 3, 1).contiguous()
-        down, across, table = _layout(geometry, rows, x.shape[1:], x.numpy().dtype)
-        images, height, width, channels = x.shape
-        y = torch.empty(images, channels, len(down), len(across), dtype=x.dtype, memory_format=torch.channels_last)
-        lanes = len(across) * channels
-        shares = x.new_empty(images, len(down), geometry.side(height), geometry.side(width), lanes)
-        _over_images(_forward, [x, y.permute(0, 2, 3, 1).view(images, len(down), lanes), shares], down, across, table)
-        context.save_for_backward(shares)
+    def forward(context: Any, x: Tensor, geometry: Geometry, rows: Rows, activation: int) -> Tensor:
+        (images, channels, height, width), source = x.shape, _lanes(x)
+        down, across, table = _layout(geometry, rows, (height, width, channels), source.numpy().dtype)
+        y = _map(x, images, channels, len(down), len(across))
+        slopes = x.new_empty(images, len(down), geometry.side(height), geometry.side(width), len(across) * channels)
+        _over_images(_forward, [source, _lanes(y), slopes], down, across, table, activation)
+        context.save_for_backward(slopes)
         context.layout = x.shape, down, across
         return y
 
     @staticmethod
     @once_differentiable
-    def backward(context: Any, dy: Tensor) -> tuple[Tensor, None, None]:
+    def backward(context: Any, dy: Tensor) -> tuple[Tensor, None, None, None]:
         shape, down, across = context.layout
-        dx = dy.new_empty(shape)
-        _over_images(
-            _backward, [dx, dy.detach().permute(0, 2, 3, 1).contiguous(), *context.saved_tensors], down, across
-        )
-        return dx.permute(0, 3, 1, 2), None, None
+        dx = _map(dy, *shape)
+        _over_images(_backward, [_lanes(dx), _lanes(dy), *context.saved_tensors], down, across)
+        return dx, None, None, None
 
 
-def pool(x: Tensor, geometry: Geometry, rows: Rows) -> Tensor:
-    y: Tensor = _Pool.apply(x, geometry, rows)
+def pool(x: Tensor, geometry: Geometry, rows: Rows, activation: Literal["relu", "tanh"] | None = None) -> Tensor:
+    """Pool `activation(x)`. Doing both at once saves four passes over the larger map."""
+    y: Tensor = _Pool.apply(x, geometry, rows, _ACTIVATIONS[activation])
     return y.contiguous() if x.is_contiguous() else y

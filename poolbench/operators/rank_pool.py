@@ -15,6 +15,8 @@ from torch import Tensor, nn
 
 from poolbench.plugin import Geometry, InputError
 
+Activation = Literal["relu", "tanh"]
+
 SMALL_WINDOW = 25
 """Up to this many values, comparing every pair is faster than sorting."""
 
@@ -59,21 +61,26 @@ class RankPool(nn.Module):
     def rows(self, height: int, width: int) -> list[tuple[float, int, float, int]]:
         return [mix.row(self.geometry.side(height), self.geometry.side(width)) for mix in self.mixes]
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, activation: Activation | None = None) -> Tensor:
+        """Pool `x`, or `activation(x)`."""
         geometry, (height, width) = self.geometry, x.shape[2:]
         geometry.output(min(height, width))
         values = geometry.side(height) * geometry.side(width)
         rows = self.rows(height, width)
         peak, k, threshold, _ = rows[0]
-        alike = all([row == rows[0] for row in rows])  # noqa: C419 - torch.compile
-        plain = alike and threshold == math.inf and k in (1, values)
-        if plain and peak in (0, 1):
-            return peak_pool(x, geometry) if peak else mean_pool(x, geometry)
-        if values <= SMALL_WINDOW and _suits_kernel(x):
+        plain = rows == [rows[0]] * len(rows) and threshold == math.inf and k in (1, values)
+        native = plain and peak in (0, 1)
+        fuses = activation is not None and x.dtype == torch.float32
+        kernel = values <= SMALL_WINDOW and _suits_kernel(x) and (fuses or not native)
+        if activation and not (kernel and fuses):
+            x, activation = getattr(x, activation)(), None
+        if kernel:
             from poolbench.operators.rank_kernel import pool  # numba loads only where it is used
 
             wide = x.to(torch.promote_types(x.dtype, torch.float32))
-            return pool(wide, geometry, tuple(rows)).to(x.dtype)
+            return pool(wide, geometry, tuple(rows), activation).to(x.dtype)
+        if native:
+            return peak_pool(x, geometry) if peak else mean_pool(x, geometry)
         if plain:
             return peak * peak_pool(x, geometry) + (1 - peak) * mean_pool(x, geometry)
         return geometry.reduce(x, partial(mix_windows, table=self._table(x, rows)))

@@ -1,0 +1,9 @@
+# Does the enhanced CNN reach its published 84.95% on CIFAR-10?
+dataset: cifar10
+architecture: enhanced-cnn
+operators: [max]
+baselines: []
+seeds: 3
+normalize: symmetric
+augment: {flip: true, crop: 4}
+training: {epochs: 10, batch_size: 64, optimizer: adam, learning_rate: 0.001}
