@@ -71,7 +71,7 @@ def prepare(dataset: Dataset, source: str, say: Callable[[str], None] = lambda m
         return old.decoded
     say(f"Reading {dataset.name}")
     try:
-        decoded = _decode(dataset.load())
+        decoded = decode(dataset.load())
     except (InputError, StorageError):
         raise
     except Exception as error:
@@ -90,7 +90,8 @@ def _stamp(dataset: Dataset, source: str) -> str | None:
     return digest([source, [(file, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for file, s in states]])
 
 
-def _decode(data: Data) -> Decoded:
+def decode(data: Data) -> Decoded:
+    """Check a dataset's content and write it to the cache."""
     parts = {"train": data.train, "validation": data.validation, "test": data.test}
     problems, labels, marks = Problems(), [], list[bytes]()
     shapes: set[tuple[int, int, int]] = set()

@@ -38,7 +38,7 @@ class Digits(Dataset):
 
 
 class _Torchvision(Dataset):
-    public = True
+    public = downloads = True
     loader: ClassVar[str]
     folder: ClassVar[str]
 

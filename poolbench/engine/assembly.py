@@ -17,6 +17,7 @@ from poolbench.errors import InputError, describe
 from poolbench.operators.identity import Identity
 from poolbench.operators.standard import Avg, Max
 from poolbench.plugin import Architecture, Geometry, Operator, Site
+from poolbench.plugin.architecture import HEAD
 from poolbench.recipe.sections import Pool, Setting
 
 _DEFAULTS: dict[str, Operator] = {"max": Max(), "avg": Avg(), "identity": Identity()}
@@ -144,6 +145,8 @@ def _fill(
         except InputError as error:
             raise InputError(_shrunk(f"at {site.name}, {error}")) from error
     with borrowed(stream(seed, "operator", site.name)), _blaming_operator(site.name):
+        if operator.head_only and site.name != HEAD:
+            raise InputError("it works only at a head: set pool.sites to head")
         module = operator.build(channels, geometry).eval()
         state = random_state()
         pooled = module(x.clone())

@@ -42,6 +42,7 @@ def measure(
     memory: bool = False,
 ) -> Speed:
     """The best time of each over about `patience` seconds, taking turns so that both meet the same load."""
+    torch.set_num_threads(1)
     x = torch.randn(*shape, generator=torch.Generator().manual_seed(0)).tanh()
     x = x.to(device, memory_format=torch.channels_last).requires_grad_()
     module = operator.build(shape[1], geometry).to(device)
@@ -57,7 +58,6 @@ def measure(
 
 def cost(operator: Operator, swaps: Sequence[Swap], batch_size: int, context: Context) -> Speed:
     """Summed over a network's swapped sites."""
-    torch.set_num_threads(1)
     speeds = []
     for swap in swaps:
         images = max(min(batch_size, _COST_VALUES // math.prod(swap.before)), 2)

@@ -1,10 +1,22 @@
 """The built-in operators."""
 
+from poolbench.operators.attention import Lip, Universal
+from poolbench.operators.filters import Blur, MaxBlur, Spectral
+from poolbench.operators.gated import Gated
 from poolbench.operators.identity import Identity
+from poolbench.operators.order import Median, Min, RankWeighted
+from poolbench.operators.power import Gem, Lp
+from poolbench.operators.pyramid import Spp
+from poolbench.operators.sampling import FractionalMax, S3Pool, Stochastic
+from poolbench.operators.soft import AdaPool, DetailPreserving, SoftPool
 from poolbench.operators.standard import Alpha, Avg, AvgTopK, Max, TMaxAvg
 from poolbench.plugin import Operator, hookimpl
 
 
 @hookimpl
 def poolbench_operators() -> list[type[Operator]]:
-    return [Max, Avg, AvgTopK, TMaxAvg, Alpha, Identity]
+    return [
+        *(Max, Avg, AvgTopK, TMaxAvg, Alpha, Identity),
+        *(Min, Median, RankWeighted, Lp, Gem, SoftPool, AdaPool, DetailPreserving, Gated, Lip, Universal),
+        *(Blur, MaxBlur, Spectral, Stochastic, S3Pool, FractionalMax, Spp),
+    ]

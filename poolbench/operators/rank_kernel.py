@@ -79,7 +79,10 @@ def _forward(x: Array, y: Array, slopes: Array, down: Array, across: Array, tabl
                 source = x[image, min(i, down[row, 1] - 1)]
                 for column in range(len(across)):
                     # Unsigned indices need no check for being negative, which would stop vectorisation.
-                    to, start = uint64(column * channels), uint64(min(across[column, 0] + j, across[column, 1] - 1) * channels)
+                    to, start = (
+                        uint64(column * channels),
+                        uint64(min(across[column, 0] + j, across[column, 1] - 1) * channels),
+                    )
                     for channel in range(uint64(channels)):
                         value[to + channel] = source[start + channel]
                 _activate(activation, value, slopes[image, row, place // wide, j])

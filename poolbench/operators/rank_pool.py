@@ -124,9 +124,10 @@ def ranked(window: Tensor) -> tuple[Tensor, Tensor]:
     if len(places) > SMALL_WINDOW:
         return window.sort(dim=-1, descending=True, stable=True).values, places
     values = window.detach()
-    rank = torch.zeros_like(values, dtype=torch.int8)
+    rank = torch.zeros_like(values)
     for place, rival in enumerate(values.split(1, -1)):
-        rank += (rival > values) | ((rival == values) & (places > place))
+        # Counting in floats, where a tie is 1 only for later places, is several times faster than in booleans.
+        rank += ((rival - values).nan_to_num().sign() + (places > place).to(rank.dtype)).clamp(0, 1)
     return window, rank
 
 

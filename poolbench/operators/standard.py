@@ -14,6 +14,7 @@ class Max(Operator):
     """The largest value."""
 
     name = "max"
+    citation = "Riesenhuber and Poggio 1999"
     windowed = True
 
     def build(self, channels: int, geometry: Geometry) -> nn.Module:
@@ -24,6 +25,7 @@ class Avg(Operator):
     """The mean."""
 
     name = "avg"
+    citation = "LeCun et al. 1998"
     windowed = True
 
     def build(self, channels: int, geometry: Geometry) -> nn.Module:

@@ -41,6 +41,8 @@ class Dataset(Component):
 
     public: ClassVar[bool] = False
     """Anyone may see the images, so a report may show one."""
+    downloads: ClassVar[bool] = False
+    """Loading may reach the network, so `check` does so only when asked by name."""
 
     @abstractmethod
     def load(self) -> Data:

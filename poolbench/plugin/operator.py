@@ -19,6 +19,8 @@ class Operator(Component):
     """An output channel may depend on other input channels."""
     own_shape: ClassVar[bool] = False
     """The output need not have the shape that max pooling gives."""
+    head_only: ClassVar[bool] = False
+    """The output is no map that a convolution could follow."""
     windowed: ClassVar[bool] = False
     """Each output depends only on its window's values, of which padding is none."""
 
@@ -67,10 +69,11 @@ class WindowPool(nn.Module):
     def __init__(self, operator: WindowOperator, channels: int, geometry: Geometry) -> None:
         super().__init__()
         self.operator, self.geometry = operator, geometry
+        self.reduce, self.sample = operator.reduce, getattr(operator, "sample", operator.reduce)
         self.weights = nn.ParameterDict({name: start.clone() for name, start in operator.weights(channels).items()})
 
     def forward(self, x: Tensor) -> Tensor:
-        reduction = getattr(self.operator, "sample", self.operator.reduce) if self.training else self.operator.reduce
+        reduction = self.sample if self.training else self.reduce
         weights = {name: self.weights[name] for name in self.weights}
         return self.geometry.reduce(x, lambda window: reduction(window, **weights))
 

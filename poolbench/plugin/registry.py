@@ -96,10 +96,13 @@ class Registry:
         if len(claims) > 1:
             raise InputError(_clash(claims))
         if not claims:
-            hint = suggestion(canonical(name), [entry.name for entry in self.entries(kind)])
-            broken = "".join(f" The plugin {package} did not load: {cause}." for package, cause in self.broken.items())
-            raise InputError(f"unknown {kind} {name!r}: {hint}{broken}")
+            raise self.unknown(kind, name)
         return claims[0]
+
+    def unknown(self, kind: str | None, name: str) -> InputError:
+        hint = suggestion(canonical(name), [entry.name for entry in self.entries(kind)])
+        broken = "".join(f" (the plugin {package} did not load: {cause})" for package, cause in self.broken.items())
+        return InputError(f"unknown {kind or 'name'} {name!r}: {hint}{broken}")
 
     def clashes(self) -> list[str]:
         return [_clash(claims) for claims in self._claims.values() if len(claims) > 1]

@@ -141,9 +141,9 @@ def _contenders(expander: Expander) -> list[Contender]:
                 by_name[operator.name].append(operator)
             for variants in by_name.values():
                 swept = _varying([operator.params() for operator in variants])
-                sweep = _label(variants[0], swept, "…") if swept else None
+                sweep = label(variants[0], swept, "…") if swept else None
                 for operator in variants:
-                    contender = Contender(operator, _label(operator, swept), role, sweep, document.where(keys))
+                    contender = Contender(operator, label(operator, swept), role, sweep, document.where(keys))
                     first = contenders.setdefault(json.dumps(operator.entry()), contender)
                     # A default baseline gives way to a candidate that is the same.
                     if first is not contender and key in document.values:
@@ -166,7 +166,7 @@ def _text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), ensure_ascii=False)
 
 
-def _label(operator: Operator, swept: list[str], placeholder: str = "") -> str:
+def label(operator: Operator, swept: list[str], placeholder: str = "") -> str:
     """The name, with the parameters that are swept or not at their default."""
     params, unusual = operator.params(), operator.model_dump(exclude_defaults=True)
     shown = [

@@ -1,25 +1,49 @@
-"""An operator by name, outside any study."""
+"""Components by name, outside any recipe."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from poolbench.errors import InputError
+from poolbench.errors import InputError, Problems
 from poolbench.plugin import Geometry, Operator
-from poolbench.plugin.registry import Registry
+from poolbench.plugin.component import canonical
+from poolbench.plugin.registry import Entry, Registry
 from poolbench.recipe.document import read
 from poolbench.recipe.sweeps import Expander
 
 
-def configure(registry: Registry, kind: str, name: str, params: dict[str, Any]) -> list[Any]:
+def select(names: Sequence[str], files: Sequence[Path], kind: str | None = None) -> tuple[Registry, list[Entry]]:
+    """What each word stands for: a component, a package or a plugin file. With no words, all that `files` offer, or all."""
+    files = [*files, *(Path(name) for name in names if name.endswith(".py"))]
+    registry, problems, chosen = Registry(files), Problems(), []
+    for name in names or [file.name for file in files]:
+        with problems.at(""):
+            word = canonical(Path(name).name)
+            named = [registry.find(each.kind, name) for each in registry.entries(kind) if each.name == word]
+            offered = named or [each for each in registry.entries(kind) if canonical(each.origin.name) == word]
+            if not offered:
+                raise registry.unknown(kind, name)
+            chosen += offered
+    problems.stop_if_any()
+    return registry, chosen or registry.entries(kind)
+
+
+def configure(registry: Registry, entry: Entry, params: Mapping[str, Any]) -> list[Any]:
     """A component for each variant of `params`."""
-    document = read({"entry": {**params, "name": name}})
+    document = read({"params": params})
     document.source = ""
-    variants = Expander(document, registry).components(kind, document.values["entry"], ())
+    variants = Expander(document, registry).section(entry.model, document.values["params"], (), entry.name)
     document.problems.stop_if_any()
     return variants
+
+
+def geometry_of(
+    size: int | None, stride: int | None, padding: int, ceil_mode: bool, output_size: int | None
+) -> Geometry:
+    size = (0 if output_size else 2) if size is None else size
+    return Geometry(size, stride or 0, padding, ceil_mode, output_size or 0)
 
 
 def create_operator(
@@ -35,8 +59,8 @@ def create_operator(
     **params: Any,
 ) -> nn.Module:
     """An ordinary module that pools N×`channels`×H×W maps. Without `size` or `output_size`, windows are 2×2."""
-    variants: list[Operator] = configure(Registry(map(Path, plugins)), "operator", name, params)
+    registry = Registry(map(Path, plugins))
+    variants: list[Operator] = configure(registry, registry.find("operator", name), params)
     if len(variants) > 1:
         raise InputError(f"{name}: give one value for each parameter; lists sweep only in a recipe")
-    size = (0 if output_size else 2) if size is None else size
-    return variants[0].build(channels, Geometry(size, stride or 0, padding, ceil_mode, output_size or 0))
+    return variants[0].build(channels, geometry_of(size, stride, padding, ceil_mode, output_size))

@@ -1,0 +1,43 @@
+"""Gated max-average pooling (Lee, Gallagher and Tu 2016)."""
+
+import torch
+from torch import Tensor, nn
+
+from poolbench.plugin import Geometry, Operator
+from poolbench.plugin.geometry import Run
+
+_ADAPTIVE_MASK = 4
+
+
+class Gated(Operator):
+    """s·max + (1 − s)·avg, where s = sigmoid(w·x) and w is a learned window-sized mask."""
+
+    name = "gated"
+    citation = "Lee, Gallagher and Tu 2016"
+    windowed = True
+
+    def build(self, channels: int, geometry: Geometry) -> nn.Module:
+        return GatedPool(geometry)
+
+
+class GatedPool(nn.Module):
+    """With `output_size` the window's size is not known beforehand, so a 4×4 mask is stretched over it."""
+
+    def __init__(self, geometry: Geometry) -> None:
+        super().__init__()
+        self.geometry, side = geometry, geometry.size or _ADAPTIVE_MASK
+        self.mask = nn.Parameter(torch.zeros(side, side))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.geometry.reduce_regions(x, self._reduce)
+
+    def _reduce(self, window: Tensor, rows: Run, columns: Run) -> Tensor:
+        mask: Tensor = self.mask
+        for dim, run in enumerate((rows, columns)):
+            if self.geometry.size:
+                mask = mask.narrow(dim, run.skipped, run.length)
+            else:
+                mask = mask.index_select(
+                    dim, torch.arange(run.length, device=mask.device) * _ADAPTIVE_MASK // run.length
+                )
+        return torch.lerp(window.mean(-1), window.max(-1).values, (window * mask.flatten()).sum(-1).sigmoid())

@@ -1,0 +1,51 @@
+"""Operators that pick or weigh values by their rank."""
+
+import math
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from poolbench.operators.rank_pool import Mix, RankPool, ranked
+from poolbench.plugin import Geometry, Operator, WindowOperator
+
+
+class Min(Operator):
+    """The smallest value."""
+
+    name = "min"
+    citation = "Zafar et al. 2024"
+    windowed = True
+
+    def build(self, channels: int, geometry: Geometry) -> nn.Module:
+        return nn.Sequential(Negate(), RankPool(geometry, [Mix(peak=1.0)]), Negate())
+
+
+class Negate(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return -x
+
+
+class Median(WindowOperator):
+    """The middle value, or the lower of the two middle values."""
+
+    name = "median"
+    citation = "Tukey 1977"
+
+    def reduce(self, window: Tensor) -> Tensor:
+        values, rank = ranked(window)
+        return torch.where(rank == window.shape[-1] // 2, values, 0).sum(-1)
+
+
+class RankWeighted(WindowOperator):
+    """Σ a(1 − a)^(r − 1)·Y_r over the sorted values, not renormalised."""
+
+    name = "rank-weighted"
+    citation = "Shi et al. 2016"
+
+    a: float = Field(0.5, gt=0, lt=1)
+    """The weight of the largest value."""
+
+    def reduce(self, window: Tensor) -> Tensor:
+        values, rank = ranked(window)
+        return self.a * (values * (rank.to(window.dtype) * math.log(1 - self.a)).exp()).sum(-1)
