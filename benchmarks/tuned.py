@@ -50,7 +50,7 @@ class Pool(nn.Module):
         else:
             top, rest = torch.zeros(()), x
             for _ in range(self.k):
-                value, where = F.max_pool2d_with_indices(rest, self.size, ceil_mode=self.ceil_mode)
+                value, where = F.max_pool2d_with_indices(rest, [self.size] * 2, ceil_mode=self.ceil_mode)
                 top = top + value.clamp(min=-1) / self.k
                 rest = rest.flatten(2).scatter(2, where.flatten(2), -torch.inf).view_as(x)
         if self.name == "avg-topk":
@@ -86,7 +86,7 @@ def trial(choice: Choice, seed: int) -> float:
     order = torch.randperm(len(labels))
     held, train = order.tensor_split([round(VALIDATION * len(labels))])
     pool = partial(Pool, choice, study.size, study.architecture == "lenet5")
-    model = network(study.architecture, images.shape[-1], pool, Tanh).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model = network(study.architecture, images.shape[-1], pool, Tanh).to(memory_format=torch.channels_last)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     fast = torch.compile(loss, dynamic=False) if sys.argv[3] == "compiled" else loss
     best, weights = -1.0, model.state_dict()

@@ -31,7 +31,7 @@ class TinyCnn(Architecture):
 
     name = "tiny-cnn"
 
-    width: int = Field(8, ge=1)
+    width: int = Field(default=8, ge=1)
     """Channels in each convolution."""
 
     def build(self, channels: int, outputs: int) -> nn.Module:
@@ -46,7 +46,7 @@ class Specks(Dataset):
     name = "specks"
     public = True
 
-    images: int = Field(400, ge=20)
+    images: int = Field(default=400, ge=20)
     """How many are drawn."""
 
     def load(self) -> Data:

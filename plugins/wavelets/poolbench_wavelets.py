@@ -43,7 +43,7 @@ class MultiWavelet(Operator):
     citation = "Ferrà, Aguilar and Radeva 2019"
     own_shape = True
 
-    bases: tuple[Basis, ...] = Field(("haar", "db2"), min_length=2)
+    bases: tuple[Basis, ...] = Field(default=("haar", "db2"), min_length=2)
     """Discrete wavelets of PyWavelets. A list of lists sweeps."""
 
     def build(self, channels: int, geometry: Geometry) -> nn.Module:

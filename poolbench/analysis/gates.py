@@ -58,7 +58,8 @@ def against_older(
         for before in results:
             after = _counterpart(before, current[matches[name]]) if name in matches else None
             if after is None or after.planned < before.planned:
-                reason = f"{before.planned - (after.planned if after else 0)} of its trials are missing from the newer report"
+                lost = before.planned - (after.planned if after else 0)
+                reason = f"{lost} of its trials are missing from the newer report"
                 checks.append(Check(setting=name, name=before.operator.label, passed=False, reason=reason))
             if after:
                 pairs.append((after, before))
@@ -146,9 +147,8 @@ def _match_settings(older: Report, newer: Report) -> dict[str, str]:
             [f"{key} was {lost.get(key)} and is {new.get(key)}" for key in lost | new if lost.get(key) != new.get(key)]
             for new in others
         ]
-        raise InputError(
-            f"the reports cannot be compared: {'; '.join(min(differences, key=len))}. Run one again to match"
-        )
+        nearest = min(differences, key=len)
+        raise InputError(f"the reports cannot be compared: {'; '.join(nearest)}. Run one again to match")
     return matches
 
 

@@ -65,7 +65,7 @@ class EnhancedCnn(Architecture):
     """After each block and the dense layer; 0 is the paper's ablation."""
     batch_norm: bool = True
     """False is the paper's ablation."""
-    blocks: int = Field(3, ge=1, le=3)
+    blocks: int = Field(default=3, ge=1, le=3)
     """2 is the paper's ablation."""
 
     def build(self, channels: int, outputs: int) -> nn.Module:

@@ -3,6 +3,7 @@
 import gc
 import io
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -11,7 +12,7 @@ from poolbench.cli import check, compare, listing, new, report, run, schema, spe
 from poolbench.cli.outcomes import explaining
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for name, command in {
+_COMMANDS: dict[str, Callable[..., None]] = {
     "run": run.run,
     "compare": compare.compare,
     "report": report.report,
@@ -20,7 +21,8 @@ for name, command in {
     "new": new.new,
     "speed": speed.speed,
     "schema": schema.schema,
-}.items():
+}
+for name, command in _COMMANDS.items():
     app.command(name)(explaining(command))
 
 

@@ -41,7 +41,7 @@ def no_overlap(specimen: Specimen) -> None:
     if len(leaked := np.flatnonzero(part[twins] != part)):
         first, original = leaked[0], twins[leaked[0]]
         raise Fault(
-            f"{len(leaked)} images are in two parts: image {first} ({part[first]}) is image {original} ({part[original]})",
+            f"{len(leaked)} images are in two parts, such as {first} ({part[first]}) = {original} ({part[original]})",
             "Remove the copies, or return only `train` and let poolbench draw the split",
         )
 

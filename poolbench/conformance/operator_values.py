@@ -54,7 +54,7 @@ def channels_apart(specimen: Specimen) -> None:
         if crossed or reached.sum(0).max() > 1:
             raise Fault(
                 f"Changing one of {CHANNELS} channels {case} changes the output of another",
-                "Reduce within one channel only: look for a sum or a reshape that spans axis 1; or declare mixes_channels",
+                "Reduce within one channel only: look for a sum or reshape across axis 1; or declare mixes_channels",
             )
 
 

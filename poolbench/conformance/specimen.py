@@ -61,7 +61,7 @@ class Specimen:
         with borrowed(seed), torch.no_grad():
             module = self.operator.build(CHANNELS, geometry)
             for weight in module.parameters() if nudged else []:
-                weight += 0.1 * torch.randn_like(weight)
+                weight.add_(0.1 * torch.randn_like(weight))
         return module
 
     def cases(self, geometries: list[Geometry] = USUAL, side: int = 8) -> Iterator[Case]:

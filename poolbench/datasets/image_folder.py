@@ -26,7 +26,7 @@ class ImageFolder(Dataset):
 
     path: Path
     """The folder that holds the images."""
-    size: int = Field(64, ge=1, le=4096)
+    size: int = Field(default=64, ge=1, le=4096)
     """Images are resized to this height and width."""
     channels: Literal[1, 3] = 3
     """1 for grey, 3 for colour."""

@@ -55,7 +55,7 @@ class Npz(Dataset):
         if not self.path.is_file():
             raise InputError(f"no file at {self.path}")
         try:
-            with np.lib.npyio.NpzFile(self.path, allow_pickle=False) as archive:
+            with self.path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
                 return {key.lower(): np.asarray(archive[key]) for key in archive}
         except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
             raise InputError(f"{self.path} is not an .npz of plain arrays ({error}): write it with np.savez") from error

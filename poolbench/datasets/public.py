@@ -22,7 +22,7 @@ class Digits(Dataset):
     citation = "Alpaydin and Kaynak 1998"
     public = True
 
-    size: int = Field(32, ge=8, le=256)
+    size: int = Field(default=32, ge=8, le=256)
     """The images are enlarged to this height and width."""
 
     def sources(self) -> Sequence[Path]:
@@ -59,7 +59,8 @@ class _Torchvision(Dataset):
         finally:
             socket.setdefaulttimeout(patience)
         classes = [name.partition(" - ")[0] for name in train.classes]
-        return Data(classes, *(Part(np.asarray(part.data), np.asarray(part.targets)) for part in (train, test)))
+        train, test = (Part(np.asarray(part.data), np.asarray(part.targets)) for part in (train, test))
+        return Data(classes, train, test)
 
     def _by_hand(self, loader: Any, root: Path) -> str:
         if hasattr(loader, "mirrors"):

@@ -18,15 +18,15 @@ class Split(Section):
 
     method: Literal["auto", "official", "random", "k-fold"] = "auto"
     """`auto` is the dataset's own test set if it has one, else `random`. `random` and `k-fold` pool all images."""
-    test: float = Field(0.2, gt=0, lt=1)
+    test: float = Field(default=0.2, gt=0, lt=1)
     """The share held out by `random`."""
-    folds: int = Field(5, ge=2, le=100)
+    folds: int = Field(default=5, ge=2, le=100)
     """For `k-fold`. Every seed draws its own folds."""
-    subset: int | float | None = Field(None, gt=0)
+    subset: int | float | None = Field(default=None, gt=0)
     """Use a stratified sample: a count of images, or a share below 1. An official test set stays whole."""
-    test_subset: int | float | None = Field(None, gt=0)
+    test_subset: int | float | None = Field(default=None, gt=0)
     """The same for the test set."""
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=2**32)
     """Draws the `random` test set and the subsets, which are the same for every trial."""
 
     @model_validator(mode="before")

@@ -102,7 +102,7 @@ def assemble(blueprint: Blueprint, seed: int) -> Network:
         hooks += [
             module.register_forward_pre_hook(partial(_seed_layer, stream(seed, "weights", name)), prepend=True)
             for name, module in model.named_modules()
-            if isinstance(module, LazyModuleMixin)
+            if issubclass(type(module), LazyModuleMixin)
         ]
         with torch.no_grad():
             logits = model(torch.rand(2, *blueprint.shape))

@@ -31,7 +31,7 @@ def restore(path: Path, members: Sequence[Member], device: torch.device) -> None
         {"course": {}, "state": {}, "best": {}, "moments": {}} for _ in members
     ]
     try:
-        with np.lib.npyio.NpzFile(path, allow_pickle=False) as archive:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             for key in archive:
                 number, part, name = key.split("/", 2)
                 saved[int(number)][part][name] = torch.from_numpy(archive[key]).to(device)

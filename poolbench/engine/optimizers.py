@@ -24,7 +24,7 @@ _RMSPROP: dict[str, Any] = {"alpha": 0.99, "eps": 1e-8, "momentum": 0, "centered
 
 def _adam(rows: Rows, training: Training, rate: float, decay: float) -> None:
     weights, gradients, first, second, steps = rows
-    options = _ADAM | {"decoupled_weight_decay": training.optimizer == "adamw"}
+    options: dict[str, Any] = _ADAM | {"decoupled_weight_decay": training.optimizer == "adamw"}
     adam(weights, gradients, first, second, [], steps, lr=rate, weight_decay=decay, **options)
 
 

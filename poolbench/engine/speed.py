@@ -76,7 +76,10 @@ def _both_ways(pool: Callable[[Tensor], Tensor], x: Tensor, weights: Sequence[Te
 
 
 def _time(run: Callable[[], object], device: torch.device) -> float:
-    wait = partial(torch.cuda.synchronize, device) if device.type == "cuda" else lambda: None
+    def wait() -> None:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+
     wait()
     start = time.perf_counter()
     run()
@@ -86,14 +89,15 @@ def _time(run: Callable[[], object], device: torch.device) -> float:
 
 def _peak(run: Callable[[], object]) -> int:
     """The most bytes that the tensors made during `run` hold at one time."""
-    with _Allocations() as allocations:
+    allocations = _Allocations()
+    with allocations:
         run()
     return allocations.peak
 
 
 class _Allocations(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        TorchDispatchMode.__init__(self)
         self.live: dict[int, int] = {}
         self.peak = 0
 

@@ -125,7 +125,7 @@ class Dropout(nn.Module):
             return x
         if x.dim() == 3:
             return x * self._mask(x, x.shape[1:])
-        members = x.permute(0, 2, 3, 1).unflatten(3, (self.members, -1))
+        members: Tensor = x.permute(0, 2, 3, 1).unflatten(3, (self.members, -1))
         area = (1, 1) if self.whole_channels else x.shape[2:]
         return (members * self._mask(x, (len(x), *area, 1, members.shape[4]))).flatten(3).permute(0, 3, 1, 2)
 

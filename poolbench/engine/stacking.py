@@ -61,6 +61,7 @@ class Stack(nn.Module):
                 copies = graph.call_method("repeat", (images, 1, len(self._models), 1, 1))
             images.replace_all_uses_with(copies, lambda user: user is not copies)
         modules: dict[str, nn.Module] = {}
+        replacement: Callable[..., Any] | None
         for node in nodes[1:-1]:
             if node.op == "call_module":
                 node.meta["layer"] = node.target

@@ -1,5 +1,6 @@
 """Separate random streams, so that nothing an operator draws shifts anything else."""
 
+import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,7 +34,7 @@ def seed_everything(seed: int, device: torch.device) -> None:
 
 def random_state() -> tuple[object, ...]:
     """Changes whenever torch, Python or NumPy draws a number on the CPU."""
-    return torch.get_rng_state().numpy().tobytes(), random.getstate(), str(np.random.get_state()[2:])
+    return torch.get_rng_state().numpy().tobytes(), random.getstate(), pickle.dumps(np.random.get_state())
 
 
 @contextmanager

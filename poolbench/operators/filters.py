@@ -19,7 +19,7 @@ class Blur(Operator):
     citation = "Zhang 2019"
     own_shape = True
 
-    taps: int | None = Field(None, ge=1, le=31)
+    taps: int | None = Field(default=None, ge=1, le=31)
     """The filter's length; by default 2 × stride − 1."""
     border: Literal["reflect", "zeros"] = "reflect"
     """What the filter sees beyond the map."""

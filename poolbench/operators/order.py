@@ -43,7 +43,7 @@ class RankWeighted(WindowOperator):
     name = "rank-weighted"
     citation = "Shi et al. 2016"
 
-    a: float = Field(0.5, gt=0, lt=1)
+    a: float = Field(default=0.5, gt=0, lt=1)
     """The weight of the largest value."""
 
     def reduce(self, window: Tensor) -> Tensor:

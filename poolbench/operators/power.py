@@ -21,7 +21,7 @@ class Lp(WindowOperator):
     name = "lp"
     citation = "Sermanet, Chintala and LeCun 2012"
 
-    p: float = Field(2.0, gt=0)
+    p: float = Field(default=2.0, gt=0)
     """The power."""
 
     def reduce(self, window: Tensor) -> Tensor:
@@ -34,7 +34,7 @@ class Gem(WindowOperator):
     name = "gem"
     citation = "Radenović, Tolias and Chum 2018"
 
-    p: float = Field(3.0, gt=0.1)
+    p: float = Field(default=3.0, gt=0.1)
     """The power's starting value. A learned power below 0.1 counts as 0.1."""
 
     def weights(self, channels: int) -> dict[str, Tensor]:

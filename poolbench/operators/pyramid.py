@@ -16,7 +16,7 @@ class Spp(Operator):
     own_shape = True
     head_only = True
 
-    levels: tuple[PositiveInt, ...] = Field((1, 2, 4), min_length=1)
+    levels: tuple[PositiveInt, ...] = Field(default=(1, 2, 4), min_length=1)
     """Each n. A list of lists sweeps."""
 
     def build(self, channels: int, geometry: Geometry) -> nn.Module:

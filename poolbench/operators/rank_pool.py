@@ -101,7 +101,7 @@ class RankPool(nn.Module):
 
 
 def _suits_kernel(x: Tensor) -> bool:
-    traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+    traced = torch.compiler.is_compiling() or torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
     return not traced and type(x) is Tensor and x.is_cpu and x.is_floating_point()
 
 

@@ -40,7 +40,7 @@ class S3Pool(Operator):
     name = "s3pool"
     citation = "Zhai et al. 2017"
 
-    strip: int = Field(2, ge=1)
+    strip: int = Field(default=2, ge=1)
     """Rows kept from each strip, which is `strip` × stride rows tall."""
 
     def build(self, channels: int, geometry: Geometry) -> nn.Module:
@@ -78,7 +78,7 @@ class FractionalMax(Operator):
     citation = "Graham 2014"
     own_shape = True
 
-    ratio: float = Field(math.sqrt(2), gt=1)
+    ratio: float = Field(default=math.sqrt(2), gt=1)
     """Each side shrinks by this, unless `output_size` is given."""
 
     def build(self, channels: int, geometry: Geometry) -> nn.Module:

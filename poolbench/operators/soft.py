@@ -29,7 +29,7 @@ class AdaPool(WindowOperator):
     name = "adapool"
     citation = "Stergiou and Poppe 2022"
 
-    beta: float = Field(0.5, ge=0, le=1)
+    beta: float = Field(default=0.5, ge=0, le=1)
     """The starting share of the likeness-weighted mean; one is learned for each site."""
 
     def weights(self, channels: int) -> dict[str, Tensor]:

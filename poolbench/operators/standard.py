@@ -39,7 +39,7 @@ class AvgTopK(Operator):
     citation = "Özdemir 2023"
     windowed = True
 
-    k: int | None = Field(None, ge=1)
+    k: int | None = Field(default=None, ge=1)
     """How many values are averaged; by default ⌈3n/8⌉ of a window's n."""
 
     def settled(self, values: int) -> Self:
@@ -71,7 +71,7 @@ class Alpha(Operator):
     citation = "Saubari et al., Improving CNN Performance Using Alpha-Based Adaptive Pooling for Image Classification"
     windowed = True
 
-    alpha: float = Field(0.5, ge=0, le=1)
+    alpha: float = Field(default=0.5, ge=0, le=1)
     """The share of the maximum, or its starting value."""
     learnable: bool = False
     """Train α, as the sigmoid of a weight."""

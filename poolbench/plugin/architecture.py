@@ -43,7 +43,7 @@ class Site(nn.Module):
 class Architecture(Component):
     """A network with pooling sites."""
 
-    input_size: int | None = Field(None, ge=1, le=4096)
+    input_size: int | None = Field(default=None, ge=1, le=4096)
     """Images are brought to this height and width; null leaves them as they are."""
     output: Literal["softmax", "sigmoid", "auto"] = "softmax"
     """One logit a class, one logit for two classes, or the latter wherever there are two."""

@@ -21,7 +21,7 @@ class Pool(Section):
     """A window's height and width."""
     stride: Side = None
     """By default, `size`."""
-    padding: int | None = Field(None, ge=0)
+    padding: int | None = Field(default=None, ge=0)
     """At most half of `size`. Padding is never a value."""
     ceil_mode: bool | None = None
     """Keep a last window that overhangs the map."""
@@ -43,11 +43,11 @@ class Augment(Section):
 
     flip: bool = False
     """Mirror left and right, half of the time."""
-    crop: int = Field(0, ge=0, le=256)
+    crop: int = Field(default=0, ge=0, le=256)
     """Pad by this many black pixels, then crop back at a random place."""
-    rotate: float = Field(0, ge=0, le=180)
+    rotate: float = Field(default=0, ge=0, le=180)
     """Rotate by up to this many degrees, filling with the nearest pixel."""
-    shift: float = Field(0, ge=0, le=1)
+    shift: float = Field(default=0, ge=0, le=1)
     """Shift by up to this share of each side, filling with the nearest pixel."""
 
 
@@ -56,34 +56,34 @@ class L2(Section):
 
     layer: str
     """The layer's name, such as `dense1`."""
-    weight: float = Field(0.01, ge=0)
+    weight: float = Field(default=0.01, ge=0)
     """As in Keras."""
 
 
 class Training(Section):
     """How each trial is trained."""
 
-    epochs: int = Field(10, ge=1, le=100_000)
+    epochs: int = Field(default=10, ge=1, le=100_000)
     """The most passes over the training set."""
-    batch_size: int = Field(16, ge=1)
+    batch_size: int = Field(default=16, ge=1)
     """Images a step."""
     optimizer: Literal["adam", "adamw", "sgd", "rmsprop"] = "adam"
     """With torch's defaults."""
-    learning_rate: float = Field(0.001, gt=0)
+    learning_rate: float = Field(default=0.001, gt=0)
     """At the start."""
-    momentum: float = Field(0.9, ge=0, lt=1)
+    momentum: float = Field(default=0.9, ge=0, lt=1)
     """For `sgd`."""
-    weight_decay: float = Field(0, ge=0)
+    weight_decay: float = Field(default=0, ge=0)
     """On all weights but the operator's own."""
     l2: L2 | None = None
     """A penalty on one layer."""
     schedule: Literal["constant", "plateau", "cosine"] = "constant"
     """How the learning rate changes from epoch to epoch."""
-    plateau_patience: int = Field(2, ge=1)
+    plateau_patience: int = Field(default=2, ge=1)
     """`plateau` cuts the rate after this many epochs without a new best."""
-    plateau_factor: float = Field(0.5, gt=0, lt=1)
+    plateau_factor: float = Field(default=0.5, gt=0, lt=1)
     """What `plateau` multiplies the rate by."""
-    early_stopping: int | None = Field(None, ge=1)
+    early_stopping: int | None = Field(default=None, ge=1)
     """Stop after this many epochs without a new best."""
     monitor: Literal["accuracy", "loss"] = "accuracy"
     """The validation figure that defines the best epoch. Equal accuracies are decided by loss."""
@@ -105,9 +105,9 @@ class Evaluation(Section):
 
     positive_class: str | None = None
     """The class for `positive_precision`, `positive_recall` and `positive_f1`."""
-    noise: float | None = Field(None, gt=0)
+    noise: float | None = Field(default=None, gt=0)
     """Adds `noisy_accuracy`: under Gaussian noise of this deviation, on pixels in 0…1."""
-    shift: int | None = Field(None, ge=1, le=256)
+    shift: int | None = Field(default=None, ge=1, le=256)
     """Adds `shift_consistency`: the share of predictions unchanged by a shift of up to this many pixels."""
 
 
@@ -120,7 +120,7 @@ class Setting(Section):
     """A name, or `{name: …, parameter: …}`."""
     pool: Pool = Pool()
     split: Split = Split()
-    validation: float = Field(0.1, ge=0, lt=1)
+    validation: float = Field(default=0.1, ge=0, lt=1)
     """The share held out of the training set, unless the dataset has a validation set; 0 for none."""
     normalize: Literal["unit", "symmetric", "channel"] = "unit"
     """Pixels in 0…1, in −1…1, or standardised by each channel's training mean and deviation."""
@@ -140,11 +140,11 @@ class Execution(Section):
 
     compile: Literal["auto"] | bool = "auto"
     """Use `torch.compile`; `auto` does where the training is long enough to repay it."""
-    cohort_size: int | None = Field(None, ge=1)
+    cohort_size: int | None = Field(default=None, ge=1)
     """The most trials trained together; by default chosen from the network's size."""
-    timeout: float = Field(900, gt=0)
+    timeout: float = Field(default=900, gt=0)
     """Seconds without a finished step after which a trial counts as hung."""
-    checkpoint_seconds: float = Field(30, ge=0)
+    checkpoint_seconds: float = Field(default=30, ge=0)
     """Checkpoint at an epoch's end if the next epoch would end later than this after the last checkpoint."""
     keep_weights: bool = False
     """Keep each trial's trained weights in the store."""
@@ -155,11 +155,11 @@ class Study(Section):
 
     name: str
     """By default, the file's name."""
-    seeds: tuple[Annotated[int, Field(ge=0, lt=2**32)], ...] = Field(tuple(range(DEFAULT_SEEDS)), min_length=1)
+    seeds: tuple[Annotated[int, Field(ge=0, lt=2**32)], ...] = Field(default=tuple(range(DEFAULT_SEEDS)), min_length=1)
     """A count, or a list."""
     metric: MetricName = "accuracy"
     """What ranks the leaderboard and is compared."""
-    margin: float = Field(0.005, ge=0)
+    margin: float = Field(default=0.005, ge=0)
     """A difference smaller than this, in the metric's units, does not matter."""
     plugins: tuple[Path, ...] = ()
     """Local plugin files."""

@@ -15,7 +15,7 @@ from poolbench.recipe.sweeps import Expander
 
 
 def select(names: Sequence[str], files: Sequence[Path], kind: str | None = None) -> tuple[Registry, list[Entry]]:
-    """What each word stands for: a component, a package or a plugin file. With no words, all that `files` offer, or all."""
+    """What each name stands for: a component, a package or a plugin file. By default, `files`, or else everything."""
     files = [*files, *(Path(name) for name in names if name.endswith(".py"))]
     registry, problems, chosen = Registry(files), Problems(), []
     for name in names or [file.name for file in files]:

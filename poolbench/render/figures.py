@@ -247,7 +247,7 @@ def _heat_map(axes: Axes, across: list[str], down: list[str], values: list[float
         axis.set_ticks(range(0, len(names), step), names[::step])
     if max(grid.shape) <= 10:
         for (row, column), value in np.ndenumerate(grid):
-            colour = "white" if image.norm(value) > 0.6 else "black"
+            colour = "white" if value - np.nanmin(grid) > 0.6 * (np.nanmax(grid) - np.nanmin(grid)) else "black"
             axes.text(
                 column, row, "" if np.isnan(value) else f"{value:.{digits}f}", ha="center", va="center", color=colour
             )

@@ -96,7 +96,7 @@ def _per_class(figures: Figures) -> list[Table]:
 
 
 def _learned(figures: Figures) -> list[Table]:
-    values = defaultdict(list)
+    values: dict[tuple[str, str], list[float]] = defaultdict(list)
     for trial in (trial for each in figures.results for trial in each.sound):
         for name, own in trial.learned.items():
             values[trial.label, name] += own

@@ -40,4 +40,4 @@ def junit(ruling: Ruling) -> str:
         if not passed:
             detail.set("message", detail.text)
     ElementTree.indent(root)
-    return ElementTree.tostring(root, encoding="us-ascii", xml_declaration=True).decode() + "\n"
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'

@@ -53,7 +53,8 @@ def answer(report: Report) -> str:
         return f"{start}No trial finished."
     if not pairs:
         metric = METRICS[report.metric]
-        return f"{start}{leader.label} leads in {leader.setting}, with {title} {metric.show(leader.mean)}{'%' * metric.fraction}."
+        score = metric.show(leader.mean) + "%" * metric.fraction
+        return f"{start}{leader.label} leads in {leader.setting}, with {title} {score}."
     by_candidate = defaultdict(list)
     for pair in pairs:
         by_candidate[names[pair.setting, pair.candidate]].append(pair)
@@ -72,7 +73,8 @@ def answer(report: Report) -> str:
         if winners
         else f"none of the {len(by_candidate)} candidates is"
     )
-    return f"{start}On {title}, {who} shown to be better than every baseline{' in every setting' * (len(report.settings) > 1)}."
+    where = " in every setting" * (len(report.settings) > 1)
+    return f"{start}On {title}, {who} shown to be better than every baseline{where}."
 
 
 def setting_tables(report: Report) -> dict[str, list[Table]]:
@@ -171,7 +173,7 @@ def _short_names(names: list[str]) -> tuple[str, dict[str, str]]:
     words = [name.split(" ") for name in names]
     if len({len(each) for each in words}) > 1:
         return "setting", dict(zip(names, names, strict=True))
-    heading, kept = [], []
+    heading, kept = list[str](), []
     for column in (column for column in zip(*words, strict=True) if len(set(column)) > 1):
         keys = {word.partition("=")[0] for word in column}
         heading += keys if len(keys) == 1 else []

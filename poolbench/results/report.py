@@ -155,7 +155,7 @@ def report_schema() -> dict[str, Any]:
 
 def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """`{"pool": {"size": 2}}` → `{"pool.size": 2}`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in config.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
     return flat

@@ -61,7 +61,7 @@ def group(
                 trial
             )
 
-    assignments, wide = [], set()
+    assignments, wide = list[Assignment](), set[str]()
     for members in batches.values():
         first = next(iter(members.values()))
         name, training = first.setting_name, first.setting.training

@@ -28,9 +28,10 @@ def build_report(
             operator = operators[trial.setting_name, trial.contender.label]
             first = outcome.preview and unpictured.pop((trial.setting_name, operator.label), None)
             kept = plan.study.execution.keep_weights and outcome.status == "ok"
+            fields: dict[str, Any] = dict(outcome) | {"preview": outcome.preview if first else None}
             records.append(
                 TrialRecord(
-                    **dict(outcome) | {"preview": outcome.preview if first else None},
+                    **fields,
                     setting=trial.setting_name,
                     operator=operator.operator,
                     label=operator.label,

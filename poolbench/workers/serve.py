@@ -45,7 +45,7 @@ class _Channel:
             self.send("progress", done)
 
 
-def _fault(error: Exception) -> Fault:
+def fault_of(error: Exception) -> Fault:
     signs = ("out of memory", "can't allocate memory")
     if isinstance(error, MemoryError) or any(sign in str(error) for sign in signs):
         return Fault("memory", f"out of memory ({describe(error).splitlines()[0]})")
@@ -80,7 +80,7 @@ def main() -> None:
         except StorageError as error:
             channel.send("error", error)
         except Exception as error:
-            channel.send("result", _fault(error))
+            channel.send("result", fault_of(error))
         sys.stdout.flush()
 
 

@@ -1,0 +1,184 @@
+import os
+import pickle
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+from typer.testing import CliRunner
+
+import poolbench
+from poolbench.analysis.leaderboard import analyse
+from poolbench.cli import app
+from poolbench.engine.cohort import Context
+from poolbench.errors import StorageError
+from poolbench.results.report import Report
+from poolbench.workers.serve import fault_of
+
+settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("quick")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _own_folders(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("POOLBENCH_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("COLUMNS", "80")
+
+
+@pytest.fixture
+def real_data():
+    if not (Path(os.environ.get("POOLBENCH_DATA", "")) / "MNIST" / "raw").is_dir():
+        pytest.skip("set POOLBENCH_DATA to a folder that holds MNIST/raw, cifar10.npz and skin")
+    return Path(os.environ["POOLBENCH_DATA"])
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, text):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(textwrap.dedent(text).lstrip("\n"), encoding="utf-8")
+        return tmp_path / name
+
+    return write
+
+
+@pytest.fixture
+def stripes(tmp_path):
+    """An npz of noisy 32×32 images whose class says which band is brighter."""
+
+    def stripes(name="stripes.npz", train=90, test=45, classes=3, test_seed=1):
+        arrays = {}
+        for part, count, seed in (("train", train, 0), ("test", test, test_seed)):
+            labels = np.arange(count) % classes
+            images = np.random.default_rng(seed).integers(0, 200, (count, 32, 32), dtype=np.uint8)
+            for image, label in zip(images, labels, strict=True):
+                image[8 * label : 8 * label + 8] += 30
+            arrays |= {f"x_{part}": images, f"y_{part}": labels}
+        np.savez(tmp_path / name, **arrays)
+        return {"name": "npz", "path": str(tmp_path / name)}
+
+    return stripes
+
+
+@pytest.fixture
+def recipe(stripes):
+    """A study that trains in a moment."""
+    return {
+        "name": "small",
+        "dataset": stripes(),
+        "architecture": "lenet5",
+        "operators": ["alpha"],
+        "baselines": ["max", "avg"],
+        "seeds": 2,
+        "training": {"epochs": 2},
+    }
+
+
+@pytest.fixture
+def trained(monkeypatch):
+    """Runs workers' jobs in this process, which saves their start-up, and lists the cohorts that they train."""
+    cohorts = []
+
+    class Inline:
+        is_alive = True
+
+        def run(self, job, device, progress):
+            call = pickle.loads(job.call)
+            cohorts.extend(each for each in call.args if hasattr(each, "entrants"))
+            try:
+                return call(Context(torch.device(device), progress))
+            except StorageError:
+                raise
+            except Exception as error:
+                return fault_of(error)
+
+        def stop(self):
+            pass
+
+    for module in ("study.run", "workers.pool"):
+        monkeypatch.setattr(f"poolbench.{module}.Worker", Inline)
+    monkeypatch.setattr("poolbench.engine.devices.choose", lambda wanted: ["cpu"])
+    return cohorts
+
+
+@pytest.fixture
+def run(trained):
+    return lambda recipe, **options: poolbench.run(recipe, **{"quiet": True, **options})
+
+
+@pytest.fixture
+def cli(trained):
+    return lambda *words: CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
+
+
+@pytest.fixture
+def command():
+    """The real command, with real workers."""
+    return lambda *words, **options: subprocess.run(
+        [sys.executable, "-m", "poolbench", *map(str, words)], capture_output=True, text=True, timeout=400, **options
+    )
+
+
+@pytest.fixture
+def numbers():
+    """All that training decides, by trial. Only timings may differ between two runs."""
+    return lambda report: {
+        (trial.setting, trial.label, trial.seed, trial.fold): (
+            trial.status,
+            {**trial.metrics, "seconds": 0},
+            trial.history,
+            trial.confusion,
+            trial.learned,
+        )
+        for trial in report.trials
+    }
+
+
+@pytest.fixture
+def made_up():
+    """A report from chosen results: {setting: {label: a value for each seed, None for a failure}}."""
+
+    def made_up(
+        results, baselines=("max",), metric="accuracy", margin=0.005, folds=None, first_seed=0, validation=None
+    ):
+        count = max(len(values) for own in results.values() for values in own.values()) // (folds or 1)
+        settings, trials = [], []
+        for setting, own in results.items():
+            operators = []
+            for label, values in own.items():
+                name = label.partition("(")[0]
+                about = {"label": label, "operator": name, "params": {"variant": label}}
+                role = "baseline" if label in baselines else "candidate"
+                operators.append(
+                    {**about, "role": role, "sweep": f"{name}(…)" if label in (validation or {}) else None}
+                )
+                for index, value in enumerate(values):
+                    seed, fold = divmod(index, folds) if folds else (index, None)
+                    held = {metric: validation[label]} if label in (validation or {}) else {}
+                    outcome = {"status": "ok", "metrics": {metric: value}, "validation": held}
+                    outcome = {"status": "failed", "error": "broke"} if value is None else outcome
+                    trials.append({**about, **outcome, "setting": setting, "seed": first_seed + seed, "fold": fold})
+            sizes = {"train": 9000, "validation": 1000, "test": 10_000}
+            config = {"training": {"epochs": 10, "variant": setting}}
+            about = {"name": setting, "config": config, "data": "d" * 32, "classes": ["a", "b"], "sizes": sizes}
+            settings.append({**about, "folds": folds, "operators": operators})
+        versions = dict.fromkeys(["poolbench", "torch", "python", "device", "hardware"], "1")
+        return analyse(
+            Report(
+                recipe={"name": "made-up"},
+                environment={**versions, "plugins": {}},
+                metric=metric,
+                margin=margin,
+                seeds=list(range(first_seed, first_seed + count)),
+                settings=settings,
+                trials=trials,
+            )
+        )
+
+    return made_up
