@@ -30,7 +30,8 @@ def run(
     from poolbench.study.options import Interrupted, Options
     from poolbench.study.run import default_out, run_document
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM):  # a shell starts background jobs with SIGINT ignored
+        signal.signal(number, signal.default_int_handler)
     out, progress = out or default_out(document), Progress()
     try:
         report = run_document(document, out, store, Options(device, workers, scheduler, fail_fast, dry_run), progress)

@@ -16,6 +16,11 @@ from poolbench.engine.table import Table
 from poolbench.operators.rank_pool import Activation, RankPool
 
 
+def precision(x: Tensor, mixed: bool) -> torch.autocast:
+    """bfloat16 needs no loss scaling, which would tie the members' steps together."""
+    return torch.autocast("cuda" if x.is_cuda else "cpu", torch.bfloat16 if mixed else None, enabled=mixed)
+
+
 def join(parts: Sequence[Tensor]) -> Tensor:
     if parts[0].dim() == 2:
         return torch.stack(list(parts))
@@ -187,6 +192,6 @@ class Operators(nn.Module):
             # Others' code runs in full precision, on a copy that it cannot damage a neighbour through.
             own = part.to(torch.promote_types(x.dtype, torch.float32), memory_format=torch.channels_last, copy=True)
             own = own if activation is None else tanh(own) if activation == "tanh" else own.relu()
-            with torch.autocast(x.device.type, enabled=False):
+            with precision(x, mixed=False):
                 pooled.append(operator(own).to(x.dtype, memory_format=torch.channels_last))
         return join(pooled)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from poolbench.engine.compilation import compiled
 from poolbench.engine.member import Member
 from poolbench.engine.optimizers import Optimizer
+from poolbench.engine.stacked_layers import precision
 from poolbench.engine.stacking import Alone, Stack
 from poolbench.engine.table import Table
 
@@ -23,7 +24,6 @@ class Team:
         self.members, self._training = list(members), members[0].training
         models = [member.network.model for member in members]
         like = next(models[0].parameters())
-        self._device = like.device
         layers, operators = zip(*(member.network.parameters() for member in members), strict=True)
         self._layers, own = Table(layers, like, channels_last=stackable), Table(operators, like)
         self._model: nn.Module = Stack(models, self._layers) if stackable else Alone(*models)
@@ -65,7 +65,7 @@ class Team:
         return torch.cat([self.scores(images) for images in batches], 1)
 
     def scores(self, images: Tensor, model: nn.Module | None = None) -> Tensor:
-        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._training.precision == "mixed"):
+        with precision(images, mixed=self._training.precision == "mixed"):
             logits: Tensor = (self._model if model is None else model)(images)
         return log_probabilities(logits.to(images.dtype))
 

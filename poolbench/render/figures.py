@@ -203,14 +203,17 @@ class Figures:
         return figure
 
     def _cost(self, standings: Sequence[Standing]) -> Figure:
-        figure, (axes,) = _figure(2.8 if len(standings) < 12 else 4.6)
-        for each in standings:
+        """Names stand in a column, in order of result, so that close points cannot hide each other's."""
+        figure, (axes,) = _figure(max(2.6, 0.6 + 0.17 * len(standings)))
+        thread = {"arrowstyle": "-", "color": "#cccccc", "linewidth": 0.5, "relpos": (0, 0.5)}
+        for row, each in enumerate(sorted(standings, key=lambda each: each.mean or 0)):
             place = (each.cost or 0, (each.mean or 0) * self._shown.scale)
             colour = "#666666" if each.role == "baseline" else _PALETTE[0]
             axes.errorbar(*place, (each.std or 0) * self._shown.scale, marker="o", color=colour, elinewidth=0.6)
-            axes.annotate(_short(each.label), place, (5, 3), textcoords="offset points", fontsize=8, color=colour)
-        axes.margins(x=0.15)
-        axes.set(xlabel="time as a ratio to torch's max pooling", ylabel=self._shown.heading, xlim=(0, None))
+            slot = (1.02, (row + 0.5) / len(standings))
+            axes.annotate(_short(each.label), place, slot, textcoords="axes fraction", va="center", color=colour, arrowprops=thread)
+        axes.set(xlabel="time as a ratio to torch's max pooling", ylabel=self._shown.heading)
+        axes.set_xlim(0, 1.15 * max(each.cost or 0 for each in standings))
         return figure
 
     def _coloured(self) -> list[tuple[Results, str]]:

@@ -146,13 +146,13 @@ def test_a_member_follows_plain_pytorch_training_it_alone(recipe, stripes, archi
 def test_members_stop_and_slow_down_by_themselves_as_they_would_alone(run, recipe, trained):
     training = {
         "epochs": 7,
-        "learning_rate": [0.001, 0.3],
+        "learning_rate": [0.001, 0.01],
         "early_stopping": 2,
         "precision": "float64",
         "monitor": "loss",
     }
     recipe |= {"training": training | {"schedule": "plateau", "plateau_patience": 1}, "seeds": 1, "baselines": ["max"]}
-    recipe |= {"operators": ["stochastic"], "architecture": {"name": "lenet5", "dropout": 0.2}}
+    recipe |= {"operators": ["stochastic"], "architecture": {"name": "lenet5", "dropout": 0.2}, "augment": {"shift": 0.5}}
     together = run(recipe)
     assert [len(cohort.entrants) for cohort in trained] == [4]
     alone = run(recipe | {"execution": {"cohort_size": 1}}, store="other")

@@ -115,7 +115,7 @@ def is_gone(process):
 
 
 def test_after_any_signal_no_worker_lives_on_and_the_same_command_ends_with_the_same_numbers(recipe, write, numbers):
-    study = recipe | {"seeds": 6, "training": {"epochs": 20}, "execution": {"checkpoint_seconds": 0}}
+    study = recipe | {"seeds": 8, "training": {"epochs": 20}, "execution": {"checkpoint_seconds": 0}}
     path = write("study.yaml", json.dumps(study))
 
     def start(*more):

@@ -1,0 +1,46 @@
+"""What a released version wrote opens whole."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from poolbench import InputError, load_report
+from poolbench.results.outcome import Outcome
+from poolbench.results.store import Store
+
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1"
+
+
+def holds(whole, part):
+    if isinstance(part, dict):
+        return all(holds(whole[key], value) for key, value in part.items())
+    if isinstance(part, list):
+        return len(whole) == len(part) and all(map(holds, whole, part))
+    return whole == part
+
+
+def test_a_format_1_report_opens_whole_and_can_be_judged(cli):
+    assert holds(load_report(FIXTURES).model_dump(mode="json"), json.loads((FIXTURES / "report.json").read_text()))
+    assert [cli(*words).exit_code for words in (["compare", FIXTURES, FIXTURES], ["report", FIXTURES, "--format", "html"])] == [0, 0]
+
+
+def test_a_format_1_store_opens_whole():
+    store = Store(Path(shutil.copytree(FIXTURES / "store", "store")))
+    outcomes = [store.get("trials", path.stem, Outcome) for path in Path("store/trials").iterdir()]
+    assert sorted(each.metrics["loss"] for each in outcomes) == sorted(t.metrics["loss"] for t in load_report(FIXTURES).trials)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda report: json.dumps(report | {"format": 2}), "has format 2"),
+        (lambda report: json.dumps(report)[:500], "cut off"),
+        (lambda report: json.dumps(report | {"trials": report["trials"] * 2}), "is repeated"),
+        (lambda report: "[]", "not a poolbench report"),
+    ],
+)
+def test_other_files_are_refused_by_cause(write, change, message):
+    with pytest.raises(InputError, match=message):
+        load_report(write("report.json", change(json.loads((FIXTURES / "report.json").read_text()))))

@@ -1,0 +1,47 @@
+import re
+import runpy
+import shlex
+import subprocess
+import sys
+from collections import defaultdict
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.skipif(not find_spec("poolbench_wavelets"), reason="install plugins/wavelets")
+def test_generated_pages_are_current():
+    pages = runpy.run_path(ROOT / "docs" / "generate.py")["pages"]()
+    assert [path.name for path, text in pages.items() if path.read_text() != text] == [], "run docs/generate.py"
+
+
+def test_links_lead_somewhere():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    targets = [page.parent / link for page in pages for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())]
+    assert targets
+    assert [target for target in targets if not target.exists()] == []
+
+
+def test_the_tutorial_works_and_builds_the_example_package(cli, write, tmp_path, monkeypatch):
+    files, site = defaultdict(list), tmp_path / "site"
+    monkeypatch.setenv("PYTHONPATH", str(site))
+    blocks = re.findall(r'```(\w+)(?: title="(.*?)")?\n(.*?)```', (ROOT / "docs" / "tutorial.md").read_text(), re.DOTALL)
+    for language, title, text in blocks:
+        if title:
+            files[title].append(text)
+            write(title, "\n\n".join(files[title]))
+        for program, *words in map(shlex.split, text.splitlines() if language == "sh" else []):
+            if program == "poolbench":
+                done = cli(*words)
+                assert done.exit_code == 0, done.output
+            elif program != "twine":
+                offline = ["--no-deps", "--no-index", "--no-build-isolation"] * (program == "pip")
+                aside = ["--target", site] * (words[0] == "install")
+                subprocess.run([sys.executable, "-m", program, *words, *offline, *aside], check=True)
+                monkeypatch.syspath_prepend(site)
+    for name in ("poolbench_example.py", "recipe.yaml"):
+        assert Path("example", name).read_text() == (ROOT / "plugins" / "example" / name).read_text()
+    assert list(Path("dist").glob("poolbench_example-*.whl"))
