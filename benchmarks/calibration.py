@@ -30,7 +30,9 @@ def main() -> None:
     random, alarms, covered = np.random.default_rng(0), 0, []
     for _ in range(FAMILIES):
         groups = random.choice(SEEDS, (1 + BASELINES, GROUP), replace=False)
-        candidate, *baselines = (replace(results, trials=[results.trials[i] for i in each], planned=GROUP) for each in groups)
+        candidate, *baselines = (
+            replace(results, trials=[results.trials[i] for i in each], planned=GROUP) for each in groups
+        )
         pairs = [each.comparison for each in judge([(candidate, other) for other in baselines], "accuracy", 0.005)]
         alarms += any(pair.verdict in ("better", "worse") for pair in pairs)
         covered += [pair.interval[0] <= 0 <= pair.interval[1] for pair in pairs if pair.interval]

@@ -25,7 +25,7 @@ RECIPE = {
     "architecture": {"name": "lenet5", "dropout": 0.1},
     "operators": ["alpha", "stochastic"],
     "baselines": ["max"],
-    "seeds": 8,
+    "seeds": 16,
     "split": {"subset": 300},
     "augment": {"shift": 0.1},
     "training": {"epochs": 8, "schedule": "plateau", "early_stopping": 3},
@@ -54,20 +54,17 @@ def records() -> dict[str, bytes]:
     return {path.name: path.read_bytes() for path in STORE.glob("trials/*.json")}
 
 
-def kill_once(number: int, delay: float) -> None:
-    """Most of a start-up writes nothing, so the clock starts when training does."""
-    before, process = records(), start()
-    assert process.stderr
-    seen = [next(line for line in process.stderr if "rain" in line or "damaged" in line)]
+def kill_once(number: int, delay: float, in_training: bool) -> None:
+    """`delay` counts from the start, or from the first checkpoint written."""
     activity = STORE / "checkpoints"
     stamp = activity.exists() and activity.stat().st_mtime_ns
-    while process.poll() is None and stamp == (activity.exists() and activity.stat().st_mtime_ns):
+    before, process = records(), start()
+    while in_training and process.poll() is None and stamp == (activity.exists() and activity.stat().st_mtime_ns):
         time.sleep(0.01)
     time.sleep(delay)
     workers = psutil.Process(process.pid).children() if process.poll() is None else []
     process.send_signal(number)
-    messages = "".join([*seen, *process.stderr])  # ends only when every worker has closed the pipe too
-    process.wait()
+    messages = process.communicate(timeout=30)[1]  # ends only when every worker has closed the pipe too
     assert "damaged" not in messages, messages
     assert all(each.status() == psutil.STATUS_ZOMBIE for each in psutil.wait_procs(workers, timeout=1)[1])
     assert before.items() <= records().items(), "a stored trial was lost or changed"
@@ -78,7 +75,8 @@ def main(kills: int) -> None:
     expected, chance, sent, endings = finish(), random.Random(0), Counter[str](), 0
     for kill in range(1, kills + 1):
         number = chance.choice([signal.SIGKILL] * 8 + [signal.SIGTERM, signal.SIGINT])
-        kill_once(number, chance.uniform(0, 0.7))
+        in_training = chance.random() < 0.7
+        kill_once(number, chance.uniform(0, 0.7 if in_training else 4), in_training)
         sent[number.name] += 1
         if len(records()) > len(expected) - 6 or kill == kills:
             assert finish() == expected, "the numbers changed"

@@ -37,7 +37,9 @@ def main(images: int, workers: int) -> None:
         time.sleep(1)
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, words)
-    print(f"{images} images, {workers} workers: {shared / 1e9:.2f} GB of data mapped, {own / 1e9:.2f} GB own in a process")
+    print(
+        f"{images} images, {workers} workers: {shared / 1e9:.2f} GB of data mapped, {own / 1e9:.2f} GB own in a process"
+    )
 
 
 if __name__ == "__main__":

@@ -76,7 +76,10 @@ def main() -> None:
                 timings[way] = time_way(way, study, data)
                 print(f"{study}, {way}: {timings[way]}", file=sys.stderr)
         ours = timings[arguments.ways[0]].seconds
-        rows = [[way, each.seconds, each.seconds / ours, 100 * each.accuracy, each.memory / 1e9] for way, each in timings.items()]
+        rows = [
+            [way, each.seconds, each.seconds / ours, 100 * each.accuracy, each.memory / 1e9]
+            for way, each in timings.items()
+        ]
         headers = [study, "seconds", f"over {arguments.ways[0]}", "mean accuracy %", "largest process, GB"]
         print(tabulate(rows, headers, "github", floatfmt=["", ".1f", ".2f", ".2f", ".2f"]), end="\n\n", flush=True)
 

@@ -75,7 +75,9 @@ def pages() -> dict[Path, str]:
     }
     written = {DOCS / name: (DOCS / name).read_text(encoding="utf-8").partition(MARK)[0] for name in parts}
     schema = json.dumps(report_schema(), indent=1, ensure_ascii=False) + "\n"
-    return {path: f"{text}{MARK}\n{parts[path.name]}" for path, text in written.items()} | {DOCS / "report.schema.json": schema}
+    return {path: f"{text}{MARK}\n{parts[path.name]}" for path, text in written.items()} | {
+        DOCS / "report.schema.json": schema
+    }
 
 
 if __name__ == "__main__":

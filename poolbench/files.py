@@ -3,13 +3,17 @@
 import hashlib
 import json
 import os
+import shutil
+import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 from poolbench.errors import StorageError
+
+_DAY = 24 * 3600
 
 
 def digest(value: object) -> str:
@@ -43,6 +47,14 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def remove_stale_drafts(folder: Path) -> None:
+    """Clear away what killed runs left half written. After a day, no live run can own it."""
+    for draft in folder.glob(".*.tmp"):
+        with suppress(OSError):
+            if time.time() - max(each.stat().st_mtime for each in (draft, *draft.glob("*"))) > _DAY:
+                shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
 
 
 def write_text(path: Path, text: str) -> None:

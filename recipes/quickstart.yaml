@@ -3,4 +3,4 @@ dataset: digits
 architecture: lenet5
 operators: [alpha]
 seeds: 6
-training: {epochs: 12, batch_size: 16, learning_rate: 0.002}
+training: {epochs: 6, batch_size: 16, learning_rate: 0.002}

@@ -28,7 +28,9 @@ def test_links_lead_somewhere():
 def test_the_tutorial_works_and_builds_the_example_package(cli, write, tmp_path, monkeypatch):
     files, site = defaultdict(list), tmp_path / "site"
     monkeypatch.setenv("PYTHONPATH", str(site))
-    blocks = re.findall(r'```(\w+)(?: title="(.*?)")?\n(.*?)```', (ROOT / "docs" / "tutorial.md").read_text(), re.DOTALL)
+    blocks = re.findall(
+        r'```(\w+)(?: title="(.*?)")?\n(.*?)```', (ROOT / "docs" / "tutorial.md").read_text(), re.DOTALL
+    )
     for language, title, text in blocks:
         if title:
             files[title].append(text)

@@ -17,7 +17,7 @@ from pydantic import BaseModel, ValidationError
 
 from poolbench.datasets.listing import visible_files
 from poolbench.errors import InputError, Problems, StorageError, describe
-from poolbench.files import digest, write_text, writing
+from poolbench.files import digest, remove_stale_drafts, write_text, writing
 from poolbench.plugin import Data, Dataset, Part
 
 
@@ -42,7 +42,8 @@ class Decoded(BaseModel, frozen=True):
         return bool(whole) and (self.folder / "labels.npy").is_file()
 
     def images(self) -> NDArray[np.uint8]:
-        return np.memmap(self.folder / "images", np.uint8, "c", shape=(sum(self.counts), *self.shape))
+        """Read-only: Linux refuses a writable private mapping that is larger than memory."""
+        return np.memmap(self.folder / "images", np.uint8, "r", shape=(sum(self.counts), *self.shape))
 
     def labels(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Each image's class, and the position of the first image with the same pixels."""
@@ -77,7 +78,7 @@ def prepare(dataset: Dataset, source: str, say: Callable[[str], None] = lambda m
     except Exception as error:
         raise InputError(f"loading failed with {describe(error)}") from error
     write_text(path, _Slot(stamp=stamp or "", decoded=decoded).model_dump_json())
-    if old and old.decoded.digest != decoded.digest:
+    if old and not any(old.decoded.digest in slot.read_text() for slot in _home().glob("*.json")):
         shutil.rmtree(old.decoded.folder, ignore_errors=True)
     return decoded
 
@@ -97,7 +98,8 @@ def decode(data: Data) -> Decoded:
     shapes: set[tuple[int, int, int]] = set()
     with writing(_home()):
         _home().mkdir(parents=True, exist_ok=True)
-        draft = Path(tempfile.mkdtemp(prefix=".", dir=_home()))
+        draft = Path(tempfile.mkdtemp(prefix=".", suffix=".tmp", dir=_home()))
+    remove_stale_drafts(_home())
     try:
         with (draft / "images").open("wb", buffering=0) as file:
             for name, part in parts.items():

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -42,7 +43,7 @@ def read_labels(table: Path, images: Sequence[Path], root: Path, label_column: s
     # Above the first file that exists lie titles, then the header, then any rows whose files are missing.
     wide = [number for number in range(start) if sum(map(bool, rows[number].cells)) > 1]
     known = [number for number in wide if _holds_names(rows[number], label_column)]
-    heading = known[-1] if known else wide[-1] if wide else None
+    heading = known[-1] if known else wide[0] if wide else None
     header = [cell.strip() for cell in rows[heading].cells] if heading is not None else [""] * width
     body = [Row(row.line, row.cells + [""] * len(header)) for row in rows[start if heading is None else heading + 1 :]]
     columns = _label_columns(table, header, body, file, label_column)
@@ -58,7 +59,7 @@ def read_labels(table: Path, images: Sequence[Path], root: Path, label_column: s
             if len(matches) != 1:
                 raise InputError(f"{len(matches) or 'no'} images under {root} are named {cells[file]!r}")
             label = _label(cells, columns, header)
-            label = spellings.setdefault(label.casefold(), label)
+            label = spellings.setdefault(_spelling(label), label)
             entry = Labelled(matches[0], label, "" if split is None else cells[split] or "(empty)")
             if found.setdefault(entry.path, entry) != entry:
                 raise InputError(f"{cells[file]} is listed before with another label or split")
@@ -138,8 +139,13 @@ def _label_columns(table: Path, header: list[str], body: list[Row], file: int, w
 
 
 def _number(cell: str) -> str:
-    """`1.0` and `1,00` → `1`."""
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", cell)
+    """`1.0`, `1,00` and `1.00E+00` → `1`."""
+    return re.sub(r"(?i)^(-?\d+)[.,]0+(e[+-]?0+)?$", r"\1", cell)
+
+
+def _spelling(label: str) -> str:
+    """`Benign` and `benign.` are one class; the letters `A` and `a` are two."""
+    return unicodedata.normalize("NFKC", label).casefold().rstrip(".") if len(label) > 1 else label
 
 
 def _label(cells: list[str], columns: list[int], header: list[str]) -> str:

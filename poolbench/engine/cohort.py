@@ -18,6 +18,8 @@ class Entrant(NamedTuple):
     """The trial's key in the store."""
     operator: Operator
     learning_rate: float
+    pooled: float = 0
+    """Values that the operator's own code pools over the whole training."""
 
 
 @dataclass(frozen=True)

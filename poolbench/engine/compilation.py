@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
 
@@ -11,8 +12,12 @@ from torch import nn
 from poolbench.engine.streams import OwnStream
 from poolbench.operators.rank_pool import RankPool
 
-_WORTH_COMPILING = {"cpu": 3e13, "cuda": 3e13}
-"""Multiply-adds in a cohort's forward passes: about half an hour's training on one core."""
+_LONG_ON_A_GPU = 3e13
+"""Multiply-adds in a cohort's forward passes."""
+_LONG_ON_A_CPU = 3e9
+"""Values pooled over a training: about 10 epochs of LeNet-5 on CIFAR-10."""
+_CONVOLUTION_BOUND = 500
+"""Multiply-adds for each pooled value, past which pooling is a small part of a step."""
 
 
 def can_compile(device: str) -> bool:
@@ -21,9 +26,15 @@ def can_compile(device: str) -> bool:
     return bool(shutil.which(os.environ.get("CXX", "g++")))
 
 
-def pays(multiply_adds: float, device: str) -> bool:
-    """Decided from the plan alone, never from timings or the state of a cache, so that results repeat."""
-    return multiply_adds >= _WORTH_COMPILING[device]
+def pays(multiply_adds: float, pooled: Sequence[float], device: str) -> bool:
+    """Decided from the plan alone, never from timings or the state of a cache, so that results repeat.
+
+    `multiply_adds` is for one member. `pooled` has, for each member, the values that its operator's own code pools;
+    0 for the rank family, which has a kernel. On a CPU only such code gains: the rest of a step is library calls.
+    """
+    if device == "cuda":
+        return multiply_adds * len(pooled) >= _LONG_ON_A_GPU
+    return max(pooled) >= _LONG_ON_A_CPU and multiply_adds <= _CONVOLUTION_BOUND * max(pooled)
 
 
 def compiled(model: nn.Module, device: torch.device) -> nn.Module:

@@ -1,5 +1,6 @@
 """The batches of one setting, seed and fold: the same for every operator."""
 
+import warnings
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -24,7 +25,8 @@ class Feed:
         self.dtype = torch.float64 if setting.training.precision == "float64" else torch.float32
         self.parts = draw(data, setting.split, setting.validation, seed, fold)
         self.labels = torch.from_numpy(data.labels()[0]).to(device)
-        self._images = torch.from_numpy(data.images())
+        with warnings.catch_warnings(action="ignore"):  # that the array is read-only
+            self._images = torch.from_numpy(data.images())
         if device.type == "cuda" and self._images.nbytes < torch.cuda.mem_get_info(device)[0] / 2:
             self._images = self._images.to(device)
         size, batch = setting.architecture.input_size, setting.training.batch_size

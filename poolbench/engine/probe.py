@@ -1,5 +1,7 @@
 """Builds a network once before any training, to learn its shapes, its size and whether it can be stacked."""
 
+import math
+
 import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
@@ -33,6 +35,11 @@ class Outline(BaseModel):
     """Why its trials train one at a time."""
     function: str | None = None
     """Equal for operators that are known to compute the same."""
+
+    @property
+    def pooled(self) -> int:
+        """Values of one image that go through an operator outside the rank family."""
+        return 0 if self.function else sum(math.prod(swap.before) for swap in self.swaps if swap.after != swap.before)
 
     @property
     def shapes(self) -> tuple[object, ...]:

@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib import import_module, metadata
@@ -115,7 +116,8 @@ class Registry:
     def _attempt(self, load: Callable[[], Origin]) -> str | None:
         """Register a plugin, or say why not."""
         try:
-            self._register(load())
+            with redirect_stdout(sys.stderr):  # standard output is for results
+                self._register(load())
         except (Exception, SystemExit) as error:
             return str(error) if isinstance(error, InputError) else describe(error)
         return None

@@ -211,7 +211,15 @@ class Figures:
             colour = "#666666" if each.role == "baseline" else _PALETTE[0]
             axes.errorbar(*place, (each.std or 0) * self._shown.scale, marker="o", color=colour, elinewidth=0.6)
             slot = (1.02, (row + 0.5) / len(standings))
-            axes.annotate(_short(each.label), place, slot, textcoords="axes fraction", va="center", color=colour, arrowprops=thread)
+            axes.annotate(
+                _short(each.label),
+                place,
+                slot,
+                textcoords="axes fraction",
+                va="center",
+                color=colour,
+                arrowprops=thread,
+            )
         axes.set(xlabel="time as a ratio to torch's max pooling", ylabel=self._shown.heading)
         axes.set_xlim(0, 1.15 * max(each.cost or 0 for each in standings))
         return figure

@@ -34,7 +34,7 @@ def summary(report: Report, brief: bool = False) -> list[Block]:
     if brief and len(report.settings) > MOST_IN_FULL:
         blocks += overview(report)
     else:
-        for tables in setting_tables(report).values():
+        for tables in setting_tables(report, narrow=brief).values():
             blocks += tables
     return [*blocks, *ranks(report), *faults(report), *footnotes(report), answer(report)]
 
@@ -77,12 +77,12 @@ def answer(report: Report) -> str:
     return f"{start}On {title}, {who} shown to be better than every baseline{where}."
 
 
-def setting_tables(report: Report) -> dict[str, list[Table]]:
+def setting_tables(report: Report, narrow: bool = False) -> dict[str, list[Table]]:
     standings, comparisons = by_setting(report.leaderboard), by_setting(report.comparisons)
     return {
         setting.name: [
             _leaderboard(setting, standings[setting.name], METRICS[report.metric]),
-            *([differences("", pairs)] if (pairs := comparisons[setting.name]) else []),
+            *([differences("", pairs, narrow=narrow)] if (pairs := comparisons[setting.name]) else []),
         ]
         for setting in report.settings
     }
@@ -139,17 +139,21 @@ def _verdict(pair: Comparison) -> str:
     return f"inconclusive ({pair.seeds_needed or '>1k'})"
 
 
-def differences(title: str, pairs: Sequence[Comparison], versions: bool = False) -> Table:
-    """With `versions`, each pair is one operator in two reports."""
+def differences(title: str, pairs: Sequence[Comparison], versions: bool = False, narrow: bool = True) -> Table:
+    """With `versions`, each pair is one operator in two reports. A narrow table leaves out the effect size."""
     rows = []
     for index, pair in enumerate(pairs):
         p = "–" if pair.p_adjusted is None else "<.001" if pair.p_adjusted < 0.001 else f"{pair.p_adjusted:.3f}"
         repeated = index and pairs[index - 1].candidate == pair.candidate
         labels = [pair.candidate] if versions else ["" if repeated else pair.candidate, pair.baseline]
-        rows.append([*labels, _interval(pair), p, _verdict(pair)])
+        effect = [] if narrow else ["–" if pair.effect_size is None else f"{pair.effect_size:+z.1f}"]
+        rows.append([*labels, _interval(pair), *effect, p, _verdict(pair)])
     headers = ["operator", "new − old [95%]"] if versions else ["candidate", "against", "difference [95%]"]
     notes = list(dict.fromkeys(f"No test: {pair.note}." for pair in pairs if pair.note))
-    return Table(title, [*headers, "p", "verdict"], rows, "lrrl" if versions else "llrrl", notes=notes)
+    headers += ["p"] if narrow else ["effect d", "p"]
+    return Table(
+        title, [*headers, "verdict"], rows, ("l" if versions else "ll").ljust(len(headers), "r") + "l", notes=notes
+    )
 
 
 def overview(report: Report) -> list[Table]:

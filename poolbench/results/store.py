@@ -11,7 +11,7 @@ from typing import TypeVar
 from pydantic import BaseModel
 
 from poolbench.errors import InputError
-from poolbench.files import replacing, write_text, writing
+from poolbench.files import remove_stale_drafts, replacing, write_text, writing
 from poolbench.results.report import FORMAT, check_format
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -33,6 +33,7 @@ class Store:
             except (ValueError, TypeError, KeyError):
                 found = None  # each record carries the format too
             check_format(found, f"the store {folder}")
+        remove_stale_drafts(self.folder / "checkpoints")
         for batch in self.folder.glob("arriving/*.json"):
             self._unpack(batch)
 

@@ -14,7 +14,7 @@ from poolbench.study.costs import Costs, measure_costs
 from poolbench.study.dispatch import Dispatcher
 from poolbench.study.grouping import group
 from poolbench.study.keys import Keys
-from poolbench.study.machine import cluster_machine, environment, local_machine
+from poolbench.study.machine import Machine, cluster_terms, environment, local_machine
 from poolbench.study.options import Interrupted, Options
 from poolbench.study.reporting import build_report
 from poolbench.study.survey import Survey, Surveyor
@@ -38,9 +38,9 @@ def conduct(document: Document, store: Store, options: Options, progress: Progre
         document.problems.stop_if_any()
         if options.scheduler:
             pool.close()
-            cluster = stack.enter_context(closing(ClusterPool(options.scheduler, options.device, progress.say)))
+            cluster = stack.enter_context(closing(ClusterPool(options.scheduler, progress.say)))
             dispatcher = Dispatcher(cluster, plan.registry.local, execution.timeout)
-            machine = cluster_machine(cluster, dispatcher, plan, survey, machine)
+            machine = Machine(*cluster.admit(cluster_terms(dispatcher, plan, survey, options.device)), machine.slots)
 
         trials, trainer = _keyed_trials(plan, survey, keys, machine.device), Trainer(store, execution, machine.device)
         trainer.recall(trials.values())
@@ -50,7 +50,7 @@ def conduct(document: Document, store: Store, options: Options, progress: Progre
             return build_report(plan, survey, trials, trainer.outcomes, costs, environment(plan, machine))
 
         for trial, key in trials.items():
-            if fault := survey.outlines[trial.setting_name][trial.contender].fault:
+            if fault := survey.outline(trial).fault:
                 trainer.outcomes[key] = Outcome(status="failed", error=fault)
         if options.dry_run or (options.fail_fast and any(each.status != "ok" for each in trainer.outcomes.values())):
             return report()

@@ -54,7 +54,7 @@ def group(
     batches: dict[object, dict[str, Trial]] = defaultdict(dict)
     taken = set()
     for trial, key in trials.items():
-        outline = survey.outlines[trial.setting_name][trial.contender]
+        outline = survey.outline(trial)
         if not outline.fault and key not in taken:
             taken.add(key)
             batches[shared[trial.setting_name], trial.seed, trial.fold, outline.shapes, outline.unstackable][key] = (
@@ -65,12 +65,16 @@ def group(
     for members in batches.values():
         first = next(iter(members.values()))
         name, training = first.setting_name, first.setting.training
-        outline = survey.outlines[name][first.contender]
+        outline = survey.outline(first)
         # A fixed order makes results independent of the recipe's order, and puts the rank family side by side.
         order = sorted(members.items(), key=lambda item: _place(item[1], survey))
-        entrants = tuple(Entrant(key, t.contender.operator, t.setting.training.learning_rate) for key, t in order)
+        images = survey.sizes[name].train * training.epochs
+        entrants = tuple(
+            Entrant(key, t.contender.operator, t.setting.training.learning_rate, survey.outline(t).pooled * images)
+            for key, t in order
+        )
         cohort = Cohort(first.setting, survey.data[name], first.seed, first.fold, entrants, not outline.unstackable)
-        whole = Assignment(cohort, max(outline.multiply_adds, 1) * survey.sizes[name].train * training.epochs)
+        whole = Assignment(cohort, max(outline.multiply_adds, 1) * images)
         assignments += whole.divided(math.ceil(len(entrants) / _room(plan, outline, training.batch_size, device)))
         if outline.multiply_adds * training.batch_size >= _WORTH_THREADS:
             wide.update(members)
@@ -86,7 +90,7 @@ def group(
 
 
 def _place(trial: Trial, survey: Survey) -> tuple[object, ...]:
-    outline = survey.outlines[trial.setting_name][trial.contender]
+    outline = survey.outline(trial)
     return trial.setting.training.learning_rate, outline.function is None, str(trial.contender.operator.entry())
 
 

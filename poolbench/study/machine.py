@@ -19,7 +19,7 @@ from poolbench.results.report import Environment
 from poolbench.study.dispatch import Dispatcher
 from poolbench.study.keys import engine_version
 from poolbench.study.survey import Survey
-from poolbench.workers.cluster import ClusterPool
+from poolbench.workers.cluster import Terms
 
 _READING_SECONDS = 24 * 3600
 
@@ -40,21 +40,15 @@ def local_machine(device: str, workers: int | None) -> tuple[Machine, list[str]]
     return machine, list(itertools.islice(itertools.cycle(slots), workers or len(slots)))
 
 
-def cluster_machine(
-    cluster: ClusterPool, dispatcher: Dispatcher, plan: Plan, survey: Survey, local: Machine
-) -> Machine:
-    """Refuses a cluster on which any worker would compute something else."""
-    packages = [origin for origin in _origins(plan) if not origin.local]
-    versions = {"torch": metadata.version("torch"), **{origin.name: origin.version for origin in packages}}
-    datasets = {
-        f"the data for {name}": (setting.dataset, plan.registry.entry_of(setting.dataset).origin.source)
-        for name, setting in {survey.data[name].digest: (name, each) for name, each in plan.settings.items()}.values()
-    }
-    expected = _code(plan.registry, [origin.name for origin in packages])
-    expected |= {title: survey.data[title.removeprefix("the data for ")].digest for title in datasets}
-    job = dispatcher.job(partial(_holdings, [origin.name for origin in packages], datasets), _READING_SECONDS)
-    device, hardware = cluster.admit(versions, job, expected)
-    return Machine(device, hardware, local.slots)
+def cluster_terms(dispatcher: Dispatcher, plan: Plan, survey: Survey, device: str) -> Terms:
+    packages = {origin.name: origin.version for origin in _origins(plan) if not origin.local}
+    datasets, digests = {}, _code(plan.registry, list(packages))
+    for name in {data.digest: name for name, data in survey.data.items()}.values():
+        dataset, title = plan.settings[name].dataset, f"the data for {name}"
+        datasets[title] = dataset, plan.registry.entry_of(dataset).origin.source
+        digests[title] = survey.data[name].digest
+    inventory = dispatcher.job(partial(_inventory, list(packages), datasets), _READING_SECONDS)
+    return Terms(packages | {"torch": metadata.version("torch")}, inventory, digests, device)
 
 
 def environment(plan: Plan, machine: Machine) -> Environment:
@@ -80,6 +74,6 @@ def _code(registry: Registry, packages: Sequence[str]) -> dict[str, str]:
     return {"the engine": engine_version()} | {f"{e.origin.name}'s {e.kind}s": e.origin.source for e in entries}
 
 
-def _holdings(packages: Sequence[str], datasets: dict[str, tuple[Dataset, str]], context: Context) -> dict[str, str]:
+def _inventory(packages: Sequence[str], datasets: dict[str, tuple[Dataset, str]], context: Context) -> dict[str, str]:
     """On a worker: a digest of its code and of each dataset, which it decodes now."""
     return _code(Registry(), packages) | {title: cache.prepare(*both).digest for title, both in datasets.items()}

@@ -15,7 +15,7 @@ from poolbench.engine.assembly import Blueprint
 from poolbench.engine.probe import Outline, probe
 from poolbench.errors import InputError, suggestion
 from poolbench.files import digest
-from poolbench.recipe.plan import Contender, Plan
+from poolbench.recipe.plan import Contender, Plan, Trial
 from poolbench.recipe.sections import Setting
 from poolbench.results.store import Store
 from poolbench.study.dispatch import Dispatcher
@@ -39,6 +39,9 @@ class Survey:
     notes: dict[str, None] = field(default_factory=dict)
     fresh: dict[str, BaseModel] = field(default_factory=dict)
     """Findings that are not in the store yet."""
+
+    def outline(self, trial: Trial) -> Outline:
+        return self.outlines[trial.setting_name][trial.contender]
 
 
 @dataclass

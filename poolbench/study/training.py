@@ -79,8 +79,8 @@ class Trainer:
                 return
 
     def _compiles(self, assignment: Assignment) -> bool:
-        wanted = self.execution.compile
-        pays = compilation.pays(assignment.work, self.device) if wanted == "auto" else wanted
+        wanted, pooled = self.execution.compile, [entrant.pooled for entrant in assignment.cohort.entrants]
+        pays = compilation.pays(assignment.multiply_adds, pooled, self.device) if wanted == "auto" else wanted
         return pays and compilation.can_compile(self.device)
 
     def _keep(self, cohort: Cohort, results: list[Trained]) -> None:

@@ -2,9 +2,9 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
+from dataclasses import dataclass, replace
 from importlib import metadata
 from typing import Any
 
@@ -17,38 +17,62 @@ _WAIT_FOR_WORKERS = 600
 _own = threading.local()
 
 
-def _run(job: Job, device: str) -> Any:
-    """On a Dask worker."""
+@dataclass(frozen=True)
+class Terms:
+    """What a Dask worker must have before it trains anything."""
+
+    versions: dict[str, str]
+    inventory: Job
+    """Returns a digest of each piece of code and data."""
+    digests: dict[str, str]
+    device: str
+
+
+def _examine(worker: Worker, terms: Terms) -> str:
+    """On a Dask worker: the device that it will train on. Raises if it would compute something else."""
     from poolbench.engine import devices
 
+    theirs = {
+        name: next((each.version for each in metadata.distributions(name=name)), "missing") for name in terms.versions
+    }
+    if wrong := [name for name, version in terms.versions.items() if theirs[name] != version]:
+        raise InputError(*(f"has {name} {theirs[name]}, and this machine has {terms.versions[name]}" for name in wrong))
+    device = devices.choose(terms.device)[0]
+    found = worker.run(terms.inventory, device, lambda done: None)
+    if isinstance(found, Fault):
+        raise InputError(f"lacks the data or a plugin: {found.cause}")
+    if wrong := [name for name, mark in terms.digests.items() if found.get(name) != mark]:
+        raise InputError(*(f"has a different copy of {name}" for name in wrong))
+    return device
+
+
+async def _introduce(terms: Terms) -> tuple[str, str]:
+    """On a Dask worker: its kind of device and its hardware. The event loop must keep answering meanwhile."""
+
+    def introduce() -> tuple[str, str]:
+        from poolbench.engine import devices
+
+        worker = Worker()
+        try:
+            device = _examine(worker, terms)
+        finally:
+            worker.stop()
+        return device.partition(":")[0], devices.hardware(device)
+
+    return await asyncio.to_thread(introduce)
+
+
+def _run(job: Job, terms: Terms) -> Any:
+    """On a Dask worker, which may have joined since the others were examined."""
     if not (hasattr(_own, "worker") and _own.worker.is_alive):
         _own.worker = Worker()
-    return _own.worker.run(job, devices.choose(device)[0], lambda done: None)
-
-
-def _inspect(packages: Sequence[str], device: str, job: Job) -> dict[str, Any]:
-    """On a Dask worker: what it has installed, what it would train on, and what `job` finds there."""
-    from poolbench.engine import devices
-
-    found: dict[str, Any] = {"versions": {}}
-    for package in packages:
-        with suppress(metadata.PackageNotFoundError):
-            found["versions"][package] = metadata.version(package)
-    chosen, worker = devices.choose(device)[0], Worker()
-    try:
-        found["holdings"] = worker.run(job, chosen, lambda done: None)
-    finally:
-        worker.stop()
-    return found | {"device": chosen.partition(":")[0], "hardware": devices.hardware(chosen)}
-
-
-async def _inspect_aside(*arguments: Any) -> dict[str, Any]:
-    """Off the Dask worker's event loop, which must keep answering the scheduler."""
-    return await asyncio.to_thread(_inspect, *arguments)
+    if getattr(_own, "terms", None) != terms:
+        _own.device, _own.terms = _examine(_own.worker, terms), terms
+    return _own.worker.run(job, _own.device, lambda done: None)
 
 
 class ClusterPool:
-    def __init__(self, address: str, device: str, say: Callable[[str], None]) -> None:
+    def __init__(self, address: str, say: Callable[[str], None]) -> None:
         try:
             from distributed import Client
         except ImportError as error:
@@ -57,34 +81,34 @@ class ClusterPool:
             self._client: Any = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError) as error:
             raise InputError(f"no Dask scheduler answers at {address}: {error}") from error
-        self._device, self._say = device, say
-        self._admitted: list[str] = []
-        self.width = 1
+        self._say, self.width = say, 1
 
-    def admit(self, versions: Mapping[str, str], job: Job, expected: Mapping[str, str]) -> tuple[str, str]:
-        """Check every worker before anything is trained, and return their kind of device and their hardware.
-
-        `job` returns a digest for each piece of code and data. Workers that join later are not used.
-        """
+    def admit(self, terms: Terms) -> tuple[str, str]:
+        """Examine every worker before anything is trained, and return their kind of device and their hardware."""
         if not self._client.nthreads():
             self._say("Waiting for the cluster's first worker")
             try:
                 self._client.wait_for_workers(1, timeout=_WAIT_FOR_WORKERS)
             except TimeoutError as error:
                 raise InputError(f"no worker joined the cluster in {_WAIT_FOR_WORKERS} s") from error
-        threads, problems = self._client.nthreads(), Problems()
-        answers = self._client.run(_inspect_aside, list(versions), self._device, job, on_error="return")
-        for address, found in answers.items():
-            for problem in _differences(found, versions, expected):
-                problems.add(f"the worker {address}", problem)
+        answers, problems = self._client.run(_introduce, terms, on_error="return"), Problems()
+        for address, answer in answers.items():
+            if isinstance(answer, BaseException):
+                with problems.at(f"the worker {address}"):
+                    raise (
+                        answer
+                        if isinstance(answer, InputError)
+                        else InputError(f"cannot run poolbench: {describe(answer)}")
+                    )
         problems.stop_if_any()
-        if len(kinds := {found["device"] for found in answers.values()}) > 1:
+        kinds, hardware = map(set, zip(*answers.values(), strict=True))
+        if len(kinds) > 1:
             raise InputError("some workers have a GPU and some have none: choose with --device")
-        self._admitted, self.width = list(answers), sum(threads.values())
-        return kinds.pop(), "; ".join(sorted({found["hardware"] for found in answers.values()}))
+        self._terms = replace(terms, device=kinds.pop())
+        return self._terms.device, "; ".join(sorted(hardware))
 
     def widen(self, jobs: int) -> None:
-        """The cluster's size is its owner's choice."""
+        self.width = max(sum(self._client.nthreads().values()), 1)
 
     def submit(self, job: Job, progress: Callable[[float], None]) -> Future[Any]:
         result = Future[Any]()
@@ -92,24 +116,15 @@ class ClusterPool:
         def finish(remote: Any) -> None:
             try:
                 result.set_result(remote.result())
+            except InputError as error:
+                result.set_exception(InputError(*(f"a worker that joined later {problem}" for problem in error.args)))
             except StorageError as error:
                 result.set_exception(error)
-            except BaseException as error:  # the Dask worker was lost for good, or the run is closing
+            except BaseException as error:  # Dask gave up on the job, or the run is closing
                 result.set_result(Fault("died", describe(error)))
 
-        self._client.submit(_run, job, self._device, pure=False, workers=self._admitted).add_done_callback(finish)
+        self._client.submit(_run, job, self._terms, pure=False).add_done_callback(finish)
         return result
 
     def close(self) -> None:
         self._client.close()
-
-
-def _differences(found: Any, versions: Mapping[str, str], expected: Mapping[str, str]) -> list[str]:
-    if isinstance(found, BaseException):
-        return [f"cannot run poolbench: {describe(found)}"]
-    theirs = found["versions"]
-    if wrong := [name for name, version in versions.items() if theirs.get(name) != version]:
-        return [f"has {name} {theirs.get(name, 'missing')}, and this machine has {versions[name]}" for name in wrong]
-    if isinstance(holdings := found["holdings"], Fault):
-        return [f"lacks the data or a plugin: {holdings.cause}"]
-    return [f"has a different copy of {name}" for name, mark in expected.items() if holdings.get(name) != mark]

@@ -64,9 +64,11 @@ class Worker:
             self._process.stdin.flush()
         patience = job.timeout + _GRACE
         while True:
-            try:
-                kind, value = self._messages.get(timeout=patience if self._ready else None)
+            try:  # in short waits, so that time spent suspended is not taken for a hang
+                kind, value = self._messages.get(timeout=1)
             except queue.Empty:
+                if (patience := patience - self._ready) > 0:
+                    continue
                 self.stop()
                 return Fault("hung", f"no progress for {job.timeout:g} s, the limit set by execution.timeout")
             if kind == "ready":

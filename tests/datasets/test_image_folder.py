@@ -86,9 +86,9 @@ CLEAN = "image,label\nx1.png,benign\nx2.png,malignant\nx3.png,benign\n"
         "Lesions,\n,\n" + CLEAN + ",\n\n",
         CLEAN.partition("\n")[2],
         CLEAN.replace("x", "set\\x"),
-        CLEAN.replace("x3.png,benign", '"X3.PNG","Benign"'),
+        CLEAN.replace("x3.png,benign", '"X3.PNG","Benign."'),
         ",Label,Age,File Name\n0,benign,40,x3\n1,malignant,50,x2\n2,benign,60,x1\n",
-        "image,benign,malignant\nx1,1.0,0.0\nx2,0.0,1.0\nx3,1.0,0.0\n",
+        "image,benign,malignant\nx1,1.0,0.0\nx2,0.0,1.0\nx3,1.00E+00,0\n",
     ],
 )
 def test_a_label_table_as_people_save_it(text):

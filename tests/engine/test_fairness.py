@@ -152,7 +152,11 @@ def test_members_stop_and_slow_down_by_themselves_as_they_would_alone(run, recip
         "monitor": "loss",
     }
     recipe |= {"training": training | {"schedule": "plateau", "plateau_patience": 1}, "seeds": 1, "baselines": ["max"]}
-    recipe |= {"operators": ["stochastic"], "architecture": {"name": "lenet5", "dropout": 0.2}, "augment": {"shift": 0.5}}
+    recipe |= {
+        "operators": ["stochastic"],
+        "architecture": {"name": "lenet5", "dropout": 0.2},
+        "augment": {"shift": 0.5},
+    }
     together = run(recipe)
     assert [len(cohort.entrants) for cohort in trained] == [4]
     alone = run(recipe | {"execution": {"cohort_size": 1}}, store="other")

@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -5,7 +7,7 @@ from scipy import ndimage
 from sklearn.utils.class_weight import compute_class_weight
 
 from poolbench.architectures.lenet import LeNet5
-from poolbench.datasets.cache import decode
+from poolbench.datasets.cache import Decoded, decode
 from poolbench.datasets.public import Digits
 from poolbench.engine.augment import augment, fit
 from poolbench.engine.feed import Feed
@@ -59,6 +61,21 @@ def test_an_epoch_serves_each_image_once_in_a_new_order_and_never_one_alone(coun
         torch.cat(first).sort().values, source.pixels(torch.arange(count)).sum((1, 2, 3)).sort().values
     )
     assert not torch.equal(first[0], second[0])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs sparse files")
+def test_data_far_larger_than_memory_is_read_from_disk():
+    count, side = 200_000, 1024
+    data = Decoded(digest="huge", shape=(side, side, 3), classes=("a", "b"), counts=(count - 2, 0, 2), notes=())
+    data.folder.mkdir(parents=True)
+    with (data.folder / "images").open("wb") as file:
+        file.seek((count - 1) * side * side * 3)
+        file.write(b"\xff" * (side * side * 3))
+    np.save(data.folder / "labels.npy", [np.arange(count) % 2, np.arange(count)])
+    source = Feed(Setting(dataset=Digits(), architecture=LeNet5(), validation=0), data, 0, None, torch.device("cpu"))
+    assert next(source.training(0))[0].shape == (16, 3, 32, 32)
+    assert next(source.evaluation(source.parts.test)).mean((1, 2, 3)).tolist() == pytest.approx([0, 1])
+    (data.folder / "images").unlink()
 
 
 def test_normalisation():

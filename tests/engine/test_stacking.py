@@ -151,6 +151,13 @@ def test_compiling_changes_nothing_beyond_rounding():
     assert counters["stats"]["unique_graphs"] > 0
 
 
+def test_only_long_trainings_that_pool_with_their_own_code_compile_on_a_cpu():
+    lenet, wide, pooled, epoch = 650_000, 150_000_000, 6304, 45_000
+    cases = [(lenet, pooled, 50), (lenet, pooled, 3), (lenet, 0, 50), (wide, 115_000, 50)]
+    decisions = [compilation.pays(size * n * epoch, [0, values * n * epoch], "cpu") for size, values, n in cases]
+    assert decisions == [True, False, False, False]
+
+
 def test_without_a_compiler_a_study_still_runs(run, recipe, trained, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert run(recipe | {"execution": {"compile": True}}).ok

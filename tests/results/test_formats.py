@@ -23,13 +23,17 @@ def holds(whole, part):
 
 def test_a_format_1_report_opens_whole_and_can_be_judged(cli):
     assert holds(load_report(FIXTURES).model_dump(mode="json"), json.loads((FIXTURES / "report.json").read_text()))
-    assert [cli(*words).exit_code for words in (["compare", FIXTURES, FIXTURES], ["report", FIXTURES, "--format", "html"])] == [0, 0]
+    assert [
+        cli(*words).exit_code for words in (["compare", FIXTURES, FIXTURES], ["report", FIXTURES, "--format", "html"])
+    ] == [0, 0]
 
 
 def test_a_format_1_store_opens_whole():
     store = Store(Path(shutil.copytree(FIXTURES / "store", "store")))
     outcomes = [store.get("trials", path.stem, Outcome) for path in Path("store/trials").iterdir()]
-    assert sorted(each.metrics["loss"] for each in outcomes) == sorted(t.metrics["loss"] for t in load_report(FIXTURES).trials)
+    assert sorted(each.metrics["loss"] for each in outcomes) == sorted(
+        t.metrics["loss"] for t in load_report(FIXTURES).trials
+    )
 
 
 @pytest.mark.parametrize(
