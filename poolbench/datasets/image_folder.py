@@ -88,7 +88,7 @@ class ImageFolder(Dataset):
     def _by_part(self, labelled: list[Labelled]) -> dict[str, list[Labelled]]:
         members = defaultdict(list)
         for entry in labelled:
-            folder = entry.path.relative_to(self.path).parts[0].lower()
+            folder = entry.path.relative_to(self.path).parts[0].lower() if self.labels else ""
             if entry.part and entry.part.lower() not in _PARTS:
                 raise InputError(f"{entry.path.name} has the split {entry.part}: use train, val or test")
             members[_PARTS.get(entry.part.lower() or folder, "train")].append(entry)

@@ -36,9 +36,6 @@ class LocalPlugin:
         _execute(folder / self.path.name, _module_name(self.path))
 
 
-_neighbours: set[str] = set()
-
-
 @cache
 def _scratch() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="poolbench-")
@@ -48,30 +45,34 @@ def _module_name(path: Path) -> str:
     return f"poolbench_local_{digest(path)}"
 
 
+def _neighbours(folder: Path) -> dict[str, Path]:
+    """The imported modules that lie in `folder`."""
+    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in sys.modules.copy().items()}
+    return {
+        name: Path(file)
+        for name, file in files.items()
+        if isinstance(file, str) and file.startswith(str(folder)) and name.partition(".")[0] != "poolbench"
+        if Path(file)
+        in (folder.joinpath(*name.split(".")).with_suffix(".py"), folder.joinpath(*name.split("."), "__init__.py"))
+    }
+
+
 def _execute(path: Path, name: str) -> tuple[ModuleType, list[Path]]:
-    """Run the file afresh, and find the files beside it that it imported."""
-    for stale in _neighbours:
-        sys.modules.pop(stale, None)
-    _neighbours.clear()
+    """Run the file and the neighbours that it imports afresh, and return those."""
+    folder = str(path.parent)
+    earlier = {neighbour: sys.modules.pop(neighbour) for neighbour in _neighbours(path.parent)}
     invalidate_caches()
-    before, folder = set(sys.modules), path.parent
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(path)
-    sys.path.append(str(folder))
+    search_path, sys.path = sys.path, [*sys.path, folder]
     # Bytecode is judged fresh by size and whole seconds, which would hide a quick edit.
     writes_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
         exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+        return module, sorted(_neighbours(path.parent).values())
     finally:
-        sys.dont_write_bytecode = writes_bytecode
-        sys.path.reverse()
-        sys.path.remove(str(folder))
-        sys.path.reverse()
-    files = []
-    for imported in sorted(set(sys.modules) - before - {name}):
-        file = Path(vars(sys.modules[imported]).get("__file__") or "")
-        stem = folder.joinpath(*imported.split("."))
-        if file in (stem.with_suffix(".py"), stem / "__init__.py"):
-            _neighbours.add(imported)
-            files.append(file)
-    return module, files
+        search_path += [
+            entry for entry in sys.path if entry not in (*search_path, folder)
+        ]  # the plugin's own additions
+        sys.path, sys.dont_write_bytecode = search_path, writes_bytecode
+        sys.modules.update(earlier | sys.modules)

@@ -64,9 +64,12 @@ async def _introduce(terms: Terms) -> tuple[str, str]:
 
 def _run(job: Job, terms: Terms) -> Any:
     """On a Dask worker, which may have joined since the others were examined."""
+    admitted = getattr(_own, "terms", None) == terms
+    if hasattr(_own, "worker") and not admitted:
+        _own.worker.stop()  # it holds another run's plugins
     if not (hasattr(_own, "worker") and _own.worker.is_alive):
         _own.worker = Worker()
-    if getattr(_own, "terms", None) != terms:
+    if not admitted:
         _own.device, _own.terms = _examine(_own.worker, terms), terms
     return _own.worker.run(job, _own.device, lambda done: None)
 

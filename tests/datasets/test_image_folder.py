@@ -55,6 +55,11 @@ def test_class_folders_with_mixed_sizes_and_stray_files():
     assert "passed over 2 files" in data.notes[0]
 
 
+def test_a_class_may_be_called_test():
+    save("control/1.png", "test/2.png")
+    assert (load().classes, load().counts) == (("control", "test"), (2, 0, 0))
+
+
 def test_the_users_own_split_is_kept_and_its_duplicates_are_named():
     save("Train/a/1.png", "Train/b/2.png", "valid/a/3.png", "test/b/4.png")
     shutil.copy("set/Train/b/2.png", "set/test/b/copy.png")

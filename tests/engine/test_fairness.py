@@ -146,7 +146,7 @@ def test_a_member_follows_plain_pytorch_training_it_alone(recipe, stripes, archi
 def test_members_stop_and_slow_down_by_themselves_as_they_would_alone(run, recipe, trained):
     training = {
         "epochs": 7,
-        "learning_rate": [0.001, 0.01],
+        "learning_rate": [1e-300, 0.01],
         "early_stopping": 2,
         "precision": "float64",
         "monitor": "loss",
