@@ -71,6 +71,7 @@ def kill_once(number: int, delay: float, in_training: bool) -> None:
 
 
 def main(kills: int) -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # or, as a background job, children would ignore it
     Path("study.yaml").write_text(json.dumps(RECIPE))
     expected, chance, sent, endings = finish(), random.Random(0), Counter[str](), 0
     for kill in range(1, kills + 1):
