@@ -63,7 +63,7 @@ def _float(table: Table, start: int) -> str:
     caption = " ".join(escape(text).rstrip(".") + "." for text in [table.title, *table.notes])
     lines = [
         r"\begin{table}[htbp]",
-        r"\centering\small",
+        r"\centering\footnotesize\setlength{\tabcolsep}{3pt}",
         f"\\caption{{{caption}}}",
         f"\\begin{{tabular}}{{{table.aligns}}}",
     ]
