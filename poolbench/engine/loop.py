@@ -1,7 +1,7 @@
 """The one training loop."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -83,14 +83,9 @@ def _epoch(team: Team, feed: Feed, epoch: int, tick: Callable[[float], None]) ->
         tick(epoch + step / feed.steps)
     loss, accuracy = (torch.stack(totals).sum(0) / len(feed.parts.train)).tolist()
     figures = {"train_loss": loss, "train_accuracy": accuracy}
-
-    def held_out() -> Iterator[Tensor]:
-        for images in feed.evaluation(feed.parts.validation):
-            tick(epoch + 1)
-            yield images
-
     if count := len(feed.parts.validation):
-        loss, accuracy = (_tally(team.predict(held_out()), feed.labels[feed.parts.validation]) / count).tolist()
+        held_out = team.predict(feed.evaluation(feed.parts.validation), lambda: tick(epoch + 1))
+        loss, accuracy = (_tally(held_out, feed.labels[feed.parts.validation]) / count).tolist()
         figures |= {"validation_loss": loss, "validation_accuracy": accuracy}
     return figures
 

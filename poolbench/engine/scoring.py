@@ -47,12 +47,7 @@ def _measure(team: Team, feed: Feed, part: Indices, cohort: Cohort, context: Con
     """Each member's metrics on a part of the data; None where its output is not finite."""
 
     def predict(batches: Iterator[Tensor]) -> NDArray[Any]:
-        def ticking() -> Iterator[Tensor]:
-            for images in batches:
-                context.tick(1)
-                yield images
-
-        return team.predict(ticking()).cpu().numpy()
+        return team.predict(batches, lambda: context.tick(1)).cpu().numpy()
 
     wanted, labels = cohort.setting.evaluation, feed.labels[part].cpu().numpy()
     positive = None if wanted.positive_class is None else cohort.data.classes.index(wanted.positive_class)

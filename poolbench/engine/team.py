@@ -1,6 +1,6 @@
 """The members of a cohort that are still running, as one model with one training step."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -59,10 +59,14 @@ class Team:
         return scores.detach()
 
     @torch.no_grad()
-    def predict(self, batches: Iterable[Tensor]) -> Tensor:
-        """M×N×K log-probabilities."""
+    def predict(self, batches: Iterable[Tensor], tick: Callable[[], None] = lambda: None) -> Tensor:
+        """M×N×K log-probabilities. `tick` is called before each batch, as a sign of life."""
         self.set_training(False)
-        return torch.cat([self.scores(images) for images in batches], 1)
+        scores = []
+        for images in batches:
+            tick()
+            scores.append(self.scores(images))
+        return torch.cat(scores, 1)
 
     def scores(self, images: Tensor, model: nn.Module | None = None) -> Tensor:
         with precision(images, mixed=self._training.precision == "mixed"):

@@ -52,14 +52,11 @@ def group(
     """`trials` gives each trial's key, and `slots` is the number of cores or GPUs. The longest come first."""
     shared = {name: keys.setting(s, survey.data[name], but_learning_rate=True) for name, s in plan.settings.items()}
     batches: dict[object, dict[str, Trial]] = defaultdict(dict)
-    taken = set()
     for trial, key in trials.items():
         outline = survey.outline(trial)
-        if not outline.fault and key not in taken:
-            taken.add(key)
-            batches[shared[trial.setting_name], trial.seed, trial.fold, outline.shapes, outline.unstackable][key] = (
-                trial
-            )
+        if not outline.fault:
+            alike = shared[trial.setting_name], trial.seed, trial.fold, outline.shapes, outline.unstackable
+            batches[alike].setdefault(key, trial)  # settings with the same data can share a trial
 
     assignments, wide = list[Assignment](), set[str]()
     for members in batches.values():
