@@ -122,10 +122,14 @@ def _holds(judged: Judged, unchanged: bool) -> tuple[bool, str]:
     return not judged.drops, f"{'a' if judged.drops else 'no'} significant drop beyond the margin"
 
 
+_WHEN_UNSTATED = {"training.nesterov": False, "training.label_smoothing": 0.0}
+"""What holds for a report from a release that lacked these options."""
+
+
 def _facts(setting: SettingRecord) -> dict[str, object]:
     """What must agree. Data is known by its content, wherever it lies; extra metrics change no training."""
     config = {key: value for key, value in setting.config.items() if key not in ("dataset", "evaluation")}
-    return {"the data": setting.data[:12], **flatten(config)}
+    return {"the data": setting.data[:12], **_WHEN_UNSTATED, **flatten(config)}
 
 
 def _match_settings(older: Report, newer: Report) -> dict[str, str]:

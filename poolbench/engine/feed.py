@@ -41,15 +41,15 @@ class Feed:
         self.steps = -(-count // batch) - self._lone
 
     def training(self, epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Images, and N×K targets that hold each image's weight at its class."""
+        """Images, and N×K targets: each image's weight in the loss, at its class or smoothed over all."""
         train, batch = torch.from_numpy(self.parts.train), self._setting.training.batch_size
         order = train[torch.randperm(len(train), generator=generator(*self._stream, "order", epoch))]
         draws = torch.rand(len(train), DRAWS, generator=generator(*self._stream, "augment", epoch)).to(self._device)
-        classes, labels = torch.arange(len(self._class_weights), device=self._device), self.labels[order]
+        labels = self.labels[order]
         order = order.to(self._images.device)
         for chunk in self._slices(len(train), self._chunk):
             images = self.normalize(augment(self.pixels(order[chunk]), draws[chunk], self._setting.augment))
-            targets = (labels[chunk, None] == classes) * self._class_weights
+            targets = self._targets(labels[chunk])
             yield from ((images[part], targets[part]) for part in self._slices(len(images), batch))
 
     def evaluation(self, part: Indices, change: Callable[[Tensor], Tensor] = lambda x: x) -> Iterator[Tensor]:
@@ -79,6 +79,11 @@ class Feed:
         if self._setting.normalize != "unit":
             x = (x - self._mean) / self._deviation
         return x.contiguous(memory_format=torch.channels_last)
+
+    def _targets(self, labels: Tensor) -> Tensor:
+        classes, smoothing = len(self._class_weights), self._setting.training.label_smoothing
+        hot = (labels[:, None] == torch.arange(classes, device=self._device)).to(self.dtype)
+        return (hot * (1 - smoothing) + smoothing / classes) * self._class_weights[labels, None]
 
     def _slices(self, count: int, length: int) -> list[slice]:
         starts = list(range(0, count - (self._lone and count % length == 1), length))

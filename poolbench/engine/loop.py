@@ -75,6 +75,8 @@ def _epoch(team: Team, feed: Feed, epoch: int, tick: Callable[[float], None]) ->
     team.start_epoch(epoch * feed.steps)
     totals, scores, targets = [], [], []
     for step, (images, target) in enumerate(feed.training(epoch), 1):
+        if team.members[0].training.schedule == "one-cycle":
+            team.set_rates((step - 0.5) / feed.steps)
         scores.append(team.step(images, target))
         targets.append(target)
         if step % _TALLY_STEPS == 0 or step == feed.steps:

@@ -10,6 +10,8 @@ from poolbench.engine.assembly import Network
 from poolbench.recipe.sections import Training
 from poolbench.results.outcome import Epoch
 
+_RISE = 0.2
+
 
 class Course(BaseModel):
     """How a trial's training has gone so far."""
@@ -38,9 +40,12 @@ class Member:
         stopped = patience is not None and done - self.course.best_epoch >= patience
         return not (self.course.diverged or stopped or done == self.training.epochs)
 
-    @property
-    def learning_rate(self) -> float:
+    def learning_rate(self, share: float = 0.5) -> float:
+        """When `share` of the present epoch is done."""
         training = self.training
+        if training.schedule == "one-cycle":
+            done = (len(self.course.history) + share) / training.epochs
+            return training.learning_rate * min(done / _RISE, (1 - done) / (1 - _RISE))
         if training.schedule == "cosine":
             return training.learning_rate * (1 + math.cos(math.pi * len(self.course.history) / training.epochs)) / 2
         return training.learning_rate * training.plateau_factor**self.course.cuts
@@ -57,7 +62,7 @@ class Member:
         if not all(map(math.isfinite, figures.values())):
             course.diverged = True
             return
-        epoch = Epoch(epoch=len(course.history) + 1, learning_rate=self.learning_rate, **figures)
+        epoch = Epoch(epoch=len(course.history) + 1, learning_rate=self.learning_rate(), **figures)
         course.history.append(epoch)
         if epoch.validation_loss is None:
             return

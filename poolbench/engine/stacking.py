@@ -27,7 +27,10 @@ _ACTIVATIONS: dict[object, str] = {
 
 class _Tracer(fx.Tracer):
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
-        return isinstance(module, Site) or super().is_leaf_module(module, name)
+        """A layer with tensors of its own is called for each member, unless a site lies within it."""
+        owns_tensors = module._parameters or module._buffers
+        whole = bool(owns_tensors) and not any(isinstance(inner, Site) for inner in module.modules())
+        return whole or isinstance(module, Site) or super().is_leaf_module(module, name)
 
 
 class Stack(nn.Module):

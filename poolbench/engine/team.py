@@ -30,9 +30,12 @@ class Team:
         self._fast = compiled(self._model, like.device) if compile else self._model
         self._leaves, self._gradients = map(list, zip(*(self._layers.leaves | own.leaves).values(), strict=True))
         states = [member.moments for member in members]
+        # On a plateau each member cuts its rate by itself.
+        plateau = self._training.schedule == "plateau"
+        kinds = [member if plateau else member.training.learning_rate for member in members]
         self._optimizers = [
-            Optimizer("layers", self._layers, self._training, self._training.weight_decay, states),
-            Optimizer("operators", own, self._training, 0.0, states),
+            Optimizer("layers", self._layers, self._training, self._training.weight_decay, states, kinds),
+            Optimizer("operators", own, self._training, 0.0, states, kinds),
         ]
         l2 = self._training.l2
         self._penalty = (models[0].get_parameter(f"{l2.layer}.weight"), 2 * l2.weight) if l2 else None
@@ -40,7 +43,13 @@ class Team:
     def start_epoch(self, steps_taken: int) -> None:
         self.set_training(True)
         for optimizer in self._optimizers:
-            optimizer.start_epoch([member.learning_rate for member in self.members], steps_taken)
+            optimizer.set_steps(steps_taken)
+        self.set_rates(0.5)
+
+    def set_rates(self, share: float) -> None:
+        """For the time when `share` of the epoch is done."""
+        for optimizer in self._optimizers:
+            optimizer.set_rates([member.learning_rate(share) for member in self.members])
 
     def step(self, images: Tensor, targets: Tensor) -> Tensor:
         """Update every member on one batch, without waiting for the device, and return the M×N×K log-probabilities.

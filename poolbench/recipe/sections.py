@@ -70,15 +70,17 @@ class Training(Section):
     optimizer: Literal["adam", "adamw", "sgd", "rmsprop"] = "adam"
     """With torch's defaults."""
     learning_rate: float = Field(default=0.001, gt=0)
-    """At the start."""
+    """At the start, or at the peak of `one-cycle`."""
     momentum: float = Field(default=0.9, ge=0, lt=1)
     """For `sgd`."""
+    nesterov: bool = False
+    """For `sgd`: Nesterov's momentum."""
     weight_decay: float = Field(default=0, ge=0)
     """On all weights but the operator's own."""
     l2: L2 | None = None
     """A penalty on one layer."""
-    schedule: Literal["constant", "plateau", "cosine"] = "constant"
-    """How the learning rate changes from epoch to epoch."""
+    schedule: Literal["constant", "plateau", "cosine", "one-cycle"] = "constant"
+    """How the rate changes by epoch. `one-cycle` goes by step: up from 0 for a fifth of the training, then down."""
     plateau_patience: int = Field(default=2, ge=1)
     """`plateau` cuts the rate after this many epochs without a new best."""
     plateau_factor: float = Field(default=0.5, gt=0, lt=1)
@@ -91,6 +93,8 @@ class Training(Section):
     """Test the best epoch's weights, not the last. Without validation data the last are tested."""
     class_weights: Literal["none", "balanced"] | dict[str, PositiveFloat] = "none"
     """Weigh the training loss: `balanced` by each trial's own training labels, or by class name."""
+    label_smoothing: float = Field(default=0, ge=0, lt=1)
+    """The share of each training target that is spread evenly over the classes. Reported losses are unsmoothed."""
     precision: Literal["float32", "mixed", "float64"] = "float32"
     """`mixed` computes in bfloat16 and keeps float32 weights."""
 

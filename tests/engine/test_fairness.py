@@ -124,7 +124,7 @@ def test_a_member_follows_plain_pytorch_training_it_alone(recipe, stripes, archi
             {"params": own, "weight_decay": 0},
         ]
         plain = optimizer(
-            groups, lr=member.learning_rate, **({"momentum": 0.9} if optimizer is torch.optim.SGD else {})
+            groups, lr=member.learning_rate(), **({"momentum": 0.9} if optimizer is torch.optim.SGD else {})
         )
         for images, targets in batches:
             logits, labels = model(images), targets.argmax(1)
