@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.fx.node import map_aggregate
 
 from poolbench.engine.table import Table
-from poolbench.operators.rank_pool import Activation, RankPool
+from poolbench.operators.rank_kernel import Activation
+from poolbench.operators.rank_pool import RankPool
 
 
 def precision(x: Tensor, mixed: bool) -> torch.autocast:

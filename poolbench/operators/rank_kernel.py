@@ -1,196 +1,151 @@
-"""`mix_windows` as a CPU kernel, compiled by numba in about two seconds and without a C++ compiler.
+"""`mix_windows` for small windows, as a kernel that also applies the activation before it."""
 
-It works on one row of windows at a time, laid out so that every inner loop runs over columns × channels.
-"""
+import itertools
+import math
+from typing import Any, Literal, NamedTuple
 
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
-from typing import Any, Literal
-
-import numba
-import numpy as np
 import torch
-from numba import uint64
 from numpy.polynomial import Polynomial
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from poolbench.kernels import Index, Map, Value, launch, where
 from poolbench.plugin import Geometry
 
-Array = NDArray[Any]
-Rows = tuple[tuple[float, int, float, int], ...]
+Activation = Literal["relu", "tanh"]
 
-_WORTH_A_THREAD = 2**19
-_ZERO, _ONE = np.float32(0), np.float32(1)
-_ACTIVATIONS = {None: 0, "relu": 1, "tanh": 2}
-_kernel = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract"})
+_SATURATED = 9
+"""From here on, tanh is 1 in float32."""
 
 
-def _lambert(depth: int) -> list[tuple[np.float32, ...]]:
+class Axis(NamedTuple):
+    """Evenly spaced windows."""
+
+    size: int
+    stride: int
+    padding: int
+    windows: int
+
+
+Windows = tuple[Axis, Axis]
+
+
+def even_windows(geometry: Geometry, height: int, width: int) -> Windows | None:
+    """None for adaptive windows that do not divide the map."""
+    if count := geometry.output_size:
+        down, across = (Axis(extent // count, extent // count, 0, count) for extent in (height, width))
+        return None if height % count or width % count else (down, across)
+    down, across = (
+        Axis(geometry.size, geometry.stride, geometry.padding, geometry.output(extent)) for extent in (height, width)
+    )
+    return down, across
+
+
+def _lambert(depth: int) -> list[list[float]]:
     """P and Q, highest power first, such that x·P(x²)/Q(x²) is Lambert's continued fraction for tanh x."""
     above, below = Polynomial([0]), Polynomial([1])
     for odd in range(2 * depth - 1, 0, -2):
         above, below = below, odd * below + Polynomial([0, 1]) * above
-    return [tuple(np.float32(term / below.coef[0]) for term in each.coef[::-1]) for each in (above, below)]
+    return [[float(term / below.coef[0]) for term in each.coef[::-1]] for each in (above, below)]
 
 
-_P, _Q = _lambert(15)
-_SATURATED = np.float32(9)
+_TANH = _lambert(15)
 
 
-@_kernel
-def _activate(activation: int, value: Array, slope: Array) -> None:
-    """In place. tanh is a rational function, within float32's rounding, because that vectorises."""
-    if activation == 1:
-        for lane in range(len(value)):
-            slope[lane] = np.float32(value[lane] > 0)
-            value[lane] = _ZERO if value[lane] < 0 else value[lane]
-    elif activation == 2:
-        for lane in range(len(value)):
-            x = _SATURATED if value[lane] > _SATURATED else value[lane]
-            x = -_SATURATED if x < -_SATURATED else x
-            square, p, q = x * x, _ZERO, _ZERO
-            for term in range(len(_P)):
-                p, q = p * square + _P[term], q * square + _Q[term]
-            y = x * p / q
-            value[lane], slope[lane] = y, _ONE - y * y
-    else:
-        for lane in range(len(value)):
-            slope[lane] = 1
+def _activate(x: Value, activation: Activation | None) -> tuple[Value, Value | float]:
+    """The activation's value and slope. tanh is a rational function, within float32's rounding."""
+    if activation == "tanh":
+        x = where(x > _SATURATED, _SATURATED, x)
+        x = where(x < -_SATURATED, -_SATURATED, x)
+        above, below = (_horner(terms, x * x) for terms in _TANH)
+        y = x * above / below
+        return y, 1 - y * y
+    return (where(x < 0, 0, x), where(x > 0, 1, 0)) if activation else (x, 1)
 
 
-@_kernel
-def _forward(x: Array, y: Array, slopes: Array, down: Array, across: Array, table: Array, activation: int) -> None:
-    """x: N×H×(W·C). y: N×h×L, where L = w·C. slopes: N×h×kh×kw×L, each value's derivative. table: h×4×L."""
-    tall, wide, lanes = slopes.shape[2:]
-    channels = lanes // len(across)
-    values, ranks = np.zeros((tall * wide, lanes), x.dtype), np.empty((tall * wide, lanes), x.dtype)
-    first, each = np.empty(lanes, x.dtype), np.empty(lanes, x.dtype)
-    for image in range(len(x)):
-        for row in range(len(down)):
-            peak, k, threshold, needed = table[row, 0], table[row, 1], table[row, 2], table[row, 3]
-            for lane in range(lanes):
-                first[lane] = 0
-            for place in range(tall * wide):
-                value, rank = values[place], ranks[place]
-                i, j = down[row, 0] + place // wide, place % wide
-                source = x[image, min(i, down[row, 1] - 1)]
-                for column in range(len(across)):
-                    # Unsigned indices need no check for being negative, which would stop vectorisation.
-                    to, start = (
-                        uint64(column * channels),
-                        uint64(min(across[column, 0] + j, across[column, 1] - 1) * channels),
-                    )
-                    for channel in range(uint64(channels)):
-                        value[to + channel] = source[start + channel]
-                _activate(activation, value, slopes[image, row, place // wide, j])
-                for column in range(len(across)):
-                    if i >= down[row, 1] or across[column, 0] + j >= across[column, 1]:
-                        # Past a short window's end: it ranks last, where K never reaches.
-                        value[column * channels : (column + 1) * channels] = -np.inf
-                for lane in range(lanes):
-                    rank[lane] = 0
-                    first[lane] += np.float32(value[lane] >= threshold[lane])
-                for earlier in range(place):
-                    rival, rival_rank = values[earlier], ranks[earlier]
-                    for lane in range(lanes):
-                        ours, theirs = value[lane], rival[lane]
-                        rank[lane] += np.float32(theirs >= ours)
-                        rival_rank[lane] += np.float32(ours > theirs)
-            out = y[image, row]
-            for lane in range(lanes):
-                first[lane] = max(np.float32(first[lane] >= needed[lane]), peak[lane])
-                each[lane] = (_ONE - first[lane]) / k[lane]
-                out[lane] = 0
-            for place in range(tall * wide):
-                value, rank, slope = values[place], ranks[place], slopes[image, row, place // wide, place % wide]
-                for lane in range(lanes):
-                    share = first[lane] * np.float32(rank[lane] == 0) + each[lane] * np.float32(rank[lane] < k[lane])
-                    term = share * value[lane]
-                    out[lane] += term if share > 0 else _ZERO
-                    slope[lane] *= share
+def _horner(terms: list[float], x: Value) -> Value:
+    total = x * terms[0] + terms[1]
+    for term in terms[2:]:
+        total = total * x + term
+    return total
 
 
-@_kernel
-def _backward(dx: Array, dy: Array, slopes: Array, down: Array, across: Array) -> None:
-    """dx: N×H×(W·C). dy: N×h×L."""
-    channels = dy.shape[2] // len(across)
-    for image in range(len(dx)):
-        cleared = 0
-        for row in range(len(down)):
-            # Clear rows just before they are added to, while they are in the cache.
-            while cleared < (down[row, 1] if row + 1 < len(down) else dx.shape[1]):
-                target = dx[image, cleared]
-                for index in range(len(target)):
-                    target[index] = 0
-                cleared += 1
-            gradient = dy[image, row]
-            for i in range(down[row, 1] - down[row, 0]):
-                target = dx[image, down[row, 0] + i]
-                for j in range(slopes.shape[3]):
-                    slope = slopes[image, row, i, j]
-                    for column in range(len(across)):
-                        if across[column, 0] + j < across[column, 1]:
-                            to, start = uint64((across[column, 0] + j) * channels), uint64(column * channels)
-                            for channel in range(uint64(channels)):
-                                target[to + channel] += slope[start + channel] * gradient[start + channel]
+def _shares(values: list[Value], peak: Value, k: Value, threshold: Value, needed: Value) -> list[Value]:
+    """Each value's weight in the result."""
+    ranks: list[Any] = [len(values) - 1 - place for place in range(len(values))]  # as if each beat all before it
+    for earlier, later in itertools.combinations(range(len(values)), 2):
+        holds = values[earlier] >= values[later]
+        ranks[earlier] = where(holds, ranks[earlier] - 1, ranks[earlier])
+        ranks[later] = where(holds, ranks[later] + 1, ranks[later])
+    first = where(sum(where(value >= threshold, 1, 0) for value in values) >= needed, 1, peak)
+    each = (1 - first) / k
+    return [where(rank < 1, first + each, where(k > rank, each, 0)) for rank in ranks]
 
 
-@lru_cache(maxsize=256)
-def _layout(geometry: Geometry, rows: Rows, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Array, Array, Array]:
-    """The windows' bounds along each axis, and each lane's parameters with K cut to its window."""
-    height, width, channels = shape
-    down, across = np.array(geometry.bounds(height)), np.array(geometry.bounds(width))
-    held = np.outer(np.diff(down), np.diff(across)).repeat(channels, axis=1)
-    table = np.tile(np.array(rows, dtype).T.repeat(channels // len(rows), axis=1), (len(down), 1, len(across)))
-    table[:, 1::2] = np.minimum(table[:, 1::2], held[:, None])
-    return down, across, np.ascontiguousarray(table)
+def _forward(
+    row: Index, column: Index, x: Map, table: Map, y: Map, slopes: Map, windows: Windows, activation: Any, keep: bool
+) -> None:
+    down, across = windows
+    places = list(itertools.product(range(down.size), range(across.size)))
+    points = [(row * down.stride + i - down.padding, column * across.stride + j - across.padding) for i, j in places]
+    values, gains = zip(*(_activate(x[point], activation) for point in points), strict=True)
+    # Past the map's edge a place ranks last, where K never reaches.
+    ranked = [where(x.holds(*point), value, -math.inf) for point, value in zip(points, values, strict=True)]
+    held = sum(where(x.holds(*point), 1, 0) for point in points)
+    peak, k, threshold, needed = (table[number,] for number in range(4))
+    shares = _shares(ranked, peak, where(k > held, held, k), threshold, where(needed > held, held, needed))
+    # An infinite value with no share must not count, and a NaN always must.
+    terms = [where(s > 0, v, where(v >= v, 0, v)) * s for v, s in zip(values, shares, strict=True)]
+    y[row, column] = sum(terms)
+    if keep:
+        for (i, j), share, gain in zip(places, shares, gains, strict=True):
+            slopes[row, i, column, j] = share * gain
 
 
-def _over_images(kernel: Callable[..., None], batched: list[Tensor], *shared: object) -> None:
-    arrays = [tensor.numpy() for tensor in batched]
-    threads = min(torch.get_num_threads(), len(arrays[0]), arrays[0].size // _WORTH_A_THREAD)
-    if threads < 2:
-        kernel(*arrays, *shared)
-        return
-    with ThreadPoolExecutor(threads) as executor:
-        pieces = zip(*(np.array_split(array, threads) for array in arrays), strict=True)
-        list(executor.map(lambda piece: kernel(*piece, *shared), pieces))
+def _backward(row: Index, column: Index, dx: Map, dy: Map, slopes: Map, windows: Windows) -> None:
+    """A point is one stride × stride cell of the map. Each value gathers from the windows that cover it."""
+    down, across = windows
+    for top, left in itertools.product(range(down.stride), range(across.stride)):
+        covering = itertools.product(
+            enumerate(range(top, down.size, down.stride)), enumerate(range(left, across.size, across.stride))
+        )
+        dx[row * down.stride + top - down.padding, column * across.stride + left - across.padding] = sum(
+            slopes[row - up, i, column - back, j] * dy[row - up, column - back] for (up, i), (back, j) in covering
+        )
 
 
-def _lanes(x: Tensor) -> Tensor:
-    """N×C×H×W as N×H×(W·C), which is a view if it is channels_last."""
-    return x.detach().permute(0, 2, 3, 1).contiguous().flatten(2)
+def _channels_last(x: Tensor) -> Tensor:
+    """N×H×W×C. A slice of a wider map's channels needs no copy."""
+    x = x.permute(0, 2, 3, 1)
+    return x if x.stride(3) == 1 else x.contiguous()
 
 
 def _map(like: Tensor, *shape: int) -> Tensor:
-    return torch.empty(shape, dtype=like.dtype, memory_format=torch.channels_last)
+    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last)
 
 
 class _Pool(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, x: Tensor, geometry: Geometry, rows: Rows, activation: int) -> Tensor:
-        (images, channels, height, width), source = x.shape, _lanes(x)
-        down, across, table = _layout(geometry, rows, (height, width, channels), source.numpy().dtype)
-        y = _map(x, images, channels, len(down), len(across))
-        slopes = x.new_empty(images, len(down), geometry.side(height), geometry.side(width), len(across) * channels)
-        _over_images(_forward, [source, _lanes(y), slopes], down, across, table, activation)
+    def forward(context: Any, x: Tensor, table: Tensor, windows: Windows, activation: Any, keep: bool) -> Tensor:
+        (images, channels, _, _), (down, across) = x.shape, windows
+        y = _map(x, images, channels, down.windows, across.windows)
+        slopes = x.new_empty(images, down.windows * keep, down.size, across.windows, across.size, channels)
+        tensors = _channels_last(x), table.view(4, -1).expand(images, -1, -1), _channels_last(y), slopes
+        launch(_forward, (down.windows, across.windows), tensors, windows, activation, keep)
         context.save_for_backward(slopes)
-        context.layout = x.shape, down, across
+        context.shape, context.windows = x.shape, windows
         return y
 
     @staticmethod
     @once_differentiable
-    def backward(context: Any, dy: Tensor) -> tuple[Tensor, None, None, None]:
-        shape, down, across = context.layout
-        dx = _map(dy, *shape)
-        _over_images(_backward, [_lanes(dx), _lanes(dy), *context.saved_tensors], down, across)
-        return dx, None, None, None
+    def backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        dx, windows = _map(dy, *context.shape), context.windows
+        rows, columns = (-(-(extent + a.padding) // a.stride) for extent, a in zip(dx.shape[2:], windows, strict=True))
+        launch(_backward, (rows, columns), (_channels_last(dx), _channels_last(dy), *context.saved_tensors), windows)
+        return dx, None, None, None, None
 
 
-def pool(x: Tensor, geometry: Geometry, rows: Rows, activation: Literal["relu", "tanh"] | None = None) -> Tensor:
+def pool(x: Tensor, table: Tensor, windows: Windows, activation: Activation | None = None) -> Tensor:
     """Pool `activation(x)`. Doing both at once saves four passes over the larger map."""
-    y: Tensor = _Pool.apply(x, geometry, rows, _ACTIVATIONS[activation])
+    y: Tensor = _Pool.apply(x, table, windows, activation, x.requires_grad and torch.is_grad_enabled())
     return y.contiguous() if x.is_contiguous() else y

@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from poolbench import kernels
+from poolbench.operators.rank_kernel import Activation, even_windows, pool
 from poolbench.plugin import Geometry, InputError
-
-Activation = Literal["relu", "tanh"]
 
 SMALL_WINDOW = 25
 """Up to this many values, comparing every pair is faster than sorting."""
@@ -70,15 +70,13 @@ class RankPool(nn.Module):
         peak, k, threshold, _ = rows[0]
         plain = rows == [rows[0]] * len(rows) and threshold == math.inf and k in (1, values)
         native = plain and peak in (0, 1)
-        fuses = activation is not None and x.dtype == torch.float32
-        kernel = values <= SMALL_WINDOW and _suits_kernel(x) and (fuses or not native)
-        if activation and not (kernel and fuses):
+        fuses = activation == "relu" or (activation == "tanh" and x.dtype != torch.float64)
+        wanted = 1 < values <= SMALL_WINDOW and geometry.stride**2 <= SMALL_WINDOW and (fuses or not native)
+        windows = even_windows(geometry, height, width) if wanted and kernels.serves(x) else None
+        if activation and not (windows and fuses):
             x, activation = getattr(x, activation)(), None
-        if kernel:
-            from poolbench.operators.rank_kernel import pool  # numba loads only where it is used
-
-            wide = x.to(torch.promote_types(x.dtype, torch.float32))
-            return pool(wide, geometry, tuple(rows), activation).to(x.dtype)
+        if windows:
+            return pool(x, self._table(x, rows), windows, activation)
         if native:
             return peak_pool(x, geometry) if peak else mean_pool(x, geometry)
         if plain:
@@ -91,18 +89,13 @@ class RankPool(nn.Module):
         if key in self._tables:
             return self._tables[key]
         table = torch.tensor(rows, dtype=torch.promote_types(x.dtype, torch.float32), device=x.device)
-        table = table.T[:, :, None].expand(-1, -1, x.shape[1] // len(rows)).reshape(4, -1, 1, 1, 1)
+        table = table.T[:, :, None].expand(-1, -1, x.shape[1] // len(rows)).reshape(4, -1, 1, 1, 1).contiguous()
         if not torch.compiler.is_compiling() and not torch.is_inference_mode_enabled():
             self._tables[key] = table
         return table
 
     def extra_repr(self) -> str:
         return ", ".join(map(str, (*self.mixes, self.geometry)))
-
-
-def _suits_kernel(x: Tensor) -> bool:
-    traced = torch.compiler.is_compiling() or torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
-    return not traced and type(x) is Tensor and x.is_cpu and x.is_floating_point()
 
 
 def peak_pool(x: Tensor, geometry: Geometry) -> Tensor:

@@ -12,7 +12,10 @@ from poolbench.plugin.component import Component
 from poolbench.plugin.registry import Registry
 from poolbench.recipe.sections import Setting
 
-_NUMERICS = ["engine/*.py", "operators/*.py", "plugin/geometry.py", "plugin/operator.py", "datasets/splits.py"]
+_NUMERICS = [
+    *("engine/*.py", "kernels/*.py", "operators/*.py"),
+    *("plugin/geometry.py", "plugin/operator.py", "datasets/splits.py"),
+]
 
 
 @cache
