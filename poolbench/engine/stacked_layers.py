@@ -12,9 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx.node import map_aggregate
 
+from poolbench.engine import winograd
 from poolbench.engine.table import Table
 from poolbench.operators.rank_kernel import Activation
 from poolbench.operators.rank_pool import RankPool
+
+_PADDINGS: dict[object, int] = {(0, 0): 0, "valid": 0, (1, 1): 1, "same": 1}
 
 
 def precision(x: Tensor, mixed: bool) -> torch.autocast:
@@ -28,6 +31,11 @@ def join(parts: Sequence[Tensor]) -> Tensor:
     if parts[0].dim() != 4:
         raise TypeError("only maps and vectors can be stacked")
     return torch.cat(list(parts), 1) if len(parts) > 1 else parts[0]
+
+
+def _split(x: Tensor, widths: list[int]) -> Sequence[Tensor]:
+    """By channels. Its gradient is put together in channels_last."""
+    return [part.permute(0, 3, 1, 2) for part in x.permute(0, 2, 3, 1).split(widths, 3)] if len(widths) > 1 else [x]
 
 
 class EachMember(nn.Module):
@@ -89,13 +97,20 @@ class Conv(_Affine):
         self.stride, self.padding, self.dilation = layer.stride, layer.padding, layer.dilation
         self.groups = 1 if shared_input else len(layers) * layer.groups
         self.is_plain = not shared_input and layer.groups == 1 and layer.padding == (0, 0)
+        usual = (layer.kernel_size, layer.stride, layer.dilation, layer.groups) == ((3, 3), (1, 1), (1, 1), 1)
+        self.tiled_padding = _PADDINGS.get(layer.padding) if usual and not shared_input else None
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight.permute(0, 1, 3, 4, 2)
         if self.is_plain and x.shape[2:] == weight.shape[2:4]:  # the kernel covers the map: a matrix product
             vectors = x.unflatten(1, (self.members, -1)).permute(1, 0, 3, 4, 2).flatten(2)
             return self.multiply(vectors, weight.flatten(2)).transpose(0, 1).flatten(1)[..., None, None]
-        x, weight = x.contiguous(memory_format=torch.channels_last), weight.flatten(0, 1).permute(0, 3, 1, 2)
+        x, padding = x.contiguous(memory_format=torch.channels_last), self.tiled_padding
+        if padding is not None and winograd.pays(x, weight, padding):
+            biases = [None] * self.members if self.bias is None else self.bias.unbind()
+            members = zip(_split(x, [weight.shape[-1]] * self.members), weight.unbind(), biases, strict=True)
+            return join([winograd.convolve(*member, padding) for member in members])
+        weight = weight.flatten(0, 1).permute(0, 3, 1, 2)
         return F.conv2d(x, weight, self.flat_bias(), self.stride, self.padding, self.dilation, self.groups)
 
 
@@ -184,7 +199,7 @@ class Operators(nn.Module):
 
     def forward(self, x: Tensor, activation: Activation | None = None) -> Tensor:
         channels = x.shape[1] // sum(self.counts)
-        parts = x.split([count * channels for count in self.counts], 1) if len(self.counts) > 1 else [x]
+        parts = _split(x, [count * channels for count in self.counts])
         pooled = []
         for operator, part in zip(self.operators, parts, strict=True):
             if isinstance(operator, RankPool):

@@ -1,0 +1,138 @@
+"""3×3 convolutions with a quarter of the multiplications, for wide networks on a CPU.
+
+This is F(4×4, 3×3) from Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks". torch's own CPU
+convolutions already run near the machine's matrix-product rate, so only less arithmetic can beat them.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from poolbench.kernels import Index, Map, Value, launch, serves
+
+Matrix = tuple[tuple[float, ...], ...]
+
+_TILE, _SPAN = 4, 6
+_POINTS = (0, 1, -1, 0.5, -2)
+"""With infinity. These round best (Barabasz et al., "Error Analysis and Improving the Accuracy of Winograd…")."""
+_CHUNK_VALUES = 2**18
+_LEAST_CHUNK_TILES = 128
+_LEAST_CHANNELS = 32
+_LEAST_TILES = 32
+_LEAST_USED = 0.55
+"""The share of the tiles' area that a map must fill."""
+
+
+def _powers(count: int) -> Any:
+    """Evaluates a polynomial of `count` terms at each point."""
+    return np.vstack([np.vander(_POINTS, count, increasing=True), np.eye(count)[-1]])
+
+
+def _matrix(array: Any) -> Matrix:
+    return tuple(map(tuple, array.round(12).tolist()))
+
+
+_WINDOW, _BLOCK, _FILTER = map(_matrix, (np.linalg.inv(_powers(_SPAN)).T, _powers(_TILE), _powers(3)))
+_FLIPPED = tuple(row[::-1] for row in _FILTER)
+
+
+def _both_sides(matrix: Sequence[Sequence[float]], tile: list[list[Value]]) -> list[list[Value]]:
+    """matrix · tile · matrixᵀ."""
+    half: list[list[Any]] = tile
+    for _ in range(2):
+        half = [
+            [sum(v * share for v, share in zip(line, row, strict=True) if share) for line in half] for row in matrix
+        ]
+    return half
+
+
+def _spread(row: Index, column: Index, x: Map, planes: Map, matrix: Matrix, padding: int) -> None:
+    places = range(-padding, len(matrix[0]) - padding)
+    tile = _both_sides(matrix, [[x[row * _TILE + i, column * _TILE + j] for j in places] for i in places])
+    for i, j in np.ndindex(_SPAN, _SPAN):
+        planes[row, column, i * _SPAN + j] = tile[i][j]
+
+
+def _collect(row: Index, column: Index, planes: Map, bias: Map, y: Map, matrix: Matrix) -> None:
+    places = range(_SPAN)
+    tile = [[planes[row, column, i * _SPAN + j] for j in places] for i in places]
+    for i, line in enumerate(_both_sides(list(zip(*matrix, strict=True)), tile)):
+        for j, value in enumerate(line):
+            y[row * _TILE + i, column * _TILE + j] = value + bias[()]
+
+
+def _grid(x: Tensor) -> tuple[int, int]:
+    return -(-x.shape[1] // _TILE), -(-x.shape[2] // _TILE)
+
+
+def _by_image(planes: Tensor, grid: tuple[int, int]) -> Tensor:
+    return planes.unflatten(1, (-1, *grid)).movedim(0, 3)
+
+
+def _planes(x: Tensor, grid: tuple[int, int], matrix: Matrix, padding: int = 0) -> Tensor:
+    """N×H×W×C as 36 × tiles × C."""
+    # With a gap after each plane, their starts do not all compete for one set of the cache.
+    planes = x.new_empty(_SPAN**2, len(x) * grid[0] * grid[1] + 1, x.shape[3])[:, :-1]
+    launch(_spread, grid, (x, _by_image(planes, grid)), matrix, padding)
+    return planes
+
+
+def _fill(y: Tensor, planes: Tensor, matrix: Matrix, bias: Tensor | None = None) -> None:
+    bias = y.new_zeros(y.shape[3]) if bias is None else bias
+    launch(_collect, _grid(y), (_by_image(planes, _grid(y)), bias.expand(len(y), -1), y), matrix)
+
+
+def _chunks(y: Tensor, *others: Tensor) -> Any:
+    """A few images at a time, so that their planes stay in the cache."""
+    (rows, columns), channels = _grid(y), max(each.shape[3] for each in (y, *others))
+    tiles = max(_CHUNK_VALUES // (_SPAN**2 * channels), _LEAST_CHUNK_TILES)
+    return zip(*(each.split(-(-tiles // (rows * columns))) for each in (y, *others)), strict=True)
+
+
+class _Convolution(torch.autograd.Function):
+    """Maps are N×H×W×C, and the weight is K×3×3×C."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> Tensor:
+        height, width = (extent + 2 * padding - 2 for extent in x.shape[1:3])
+        y = torch.empty(len(x), len(weight), height, width, dtype=x.dtype, memory_format=torch.channels_last)
+        filters = _planes(weight, (1, 1), _FILTER).mT
+        for result, source in _chunks(y.permute(0, 2, 3, 1), x):
+            _fill(result, _planes(source, _grid(result), _WINDOW, padding) @ filters, _BLOCK, bias)
+        context.save_for_backward(x, weight)
+        context.padding = padding
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, dy: Tensor) -> tuple[Tensor, Tensor, Tensor | None, None]:
+        """dx is a convolution of dy with the flipped filters, and the planes of dy serve the weight's gradient too."""
+        (x, weight), dy = context.saved_tensors, dy.permute(0, 2, 3, 1).contiguous()
+        dx, filters = x.new_empty(x.shape), _planes(weight, (1, 1), _FLIPPED)
+        total, slope = filters.new_empty(filters.shape), weight.new_empty(weight.shape)
+        for number, (result, source, gradient) in enumerate(_chunks(dx, x, dy)):
+            planes = _planes(gradient, _grid(x), _WINDOW, 2 - context.padding)
+            _fill(result, planes @ filters, _BLOCK)
+            total.baddbmm_(planes.mT, _planes(source, _grid(x), _BLOCK), beta=min(number, 1))
+        _fill(slope, total, _FLIPPED)
+        return dx, slope, dy.sum((0, 1, 2)) if context.needs_input_grad[2] else None, None
+
+
+def pays(x: Tensor, weight: Tensor, padding: int) -> bool:
+    """Small layers spend more on the transforms than they save, and in bfloat16 they would round too coarsely."""
+    if not (x.is_cpu and serves(x)) or x.dtype != weight.dtype or torch.is_autocast_enabled("cpu"):
+        return False
+    height, width = (extent + 2 * padding - 2 for extent in x.shape[2:])
+    tiles = -(-height // _TILE) * -(-width // _TILE)
+    filled = min(height, width) > 0 and height * width >= _LEAST_USED * tiles * _TILE**2
+    return filled and len(x) * tiles >= _LEAST_TILES and min(weight.shape[-4], weight.shape[-1]) >= _LEAST_CHANNELS
+
+
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> Tensor:
+    """As `F.conv2d`, but the weight is K×3×3×C. The channels of `x` must lie side by side."""
+    y: Tensor = _Convolution.apply(x.permute(0, 2, 3, 1), weight, bias, padding)
+    return y
