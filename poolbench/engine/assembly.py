@@ -12,12 +12,15 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from poolbench.datasets.cache import Decoded
 from poolbench.engine.sites import swapped_sites
-from poolbench.engine.streams import OwnStream, borrowed, random_state, seed_everything, stream
+from poolbench.engine.streams import OwnStream, borrowed, seed_everything, stream
 from poolbench.errors import InputError, describe
+from poolbench.kernels.formulas import random_state
 from poolbench.operators.identity import Identity
+from poolbench.operators.rank_pool import RankPool
 from poolbench.operators.standard import Avg, Max
 from poolbench.plugin import Architecture, Geometry, Operator, Site
 from poolbench.plugin.architecture import HEAD
+from poolbench.plugin.reducing import ReducingPool
 from poolbench.recipe.sections import Pool, Setting
 
 _DEFAULTS: dict[str, Operator] = {"max": Max(), "avg": Avg(), "identity": Identity()}
@@ -76,6 +79,15 @@ class Network:
     def operator_at(self, site: str) -> nn.Module:
         module = self.sites()[site].operator
         return module.module if isinstance(module, OwnStream) else module
+
+    def without_kernels(self) -> list[Swap]:
+        """The swaps whose operator runs as its own code."""
+
+        def has_kernel(module: nn.Module, shape: tuple[int, ...]) -> bool:
+            return isinstance(module, ReducingPool) and bool(module.formulas(torch.empty(1, *shape), None))
+
+        modules = ((swap, self.sites()[swap.site].operator) for swap in self.swaps if swap.after != swap.before)
+        return [swap for swap, each in modules if not (isinstance(each, RankPool) or has_kernel(each, swap.before))]
 
     def parameters(self) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
         """The trainable weights of the architecture's layers, and those of the operators."""

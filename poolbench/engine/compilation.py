@@ -3,14 +3,16 @@
 import os
 import shutil
 from collections.abc import Sequence
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import nn
 
+from poolbench.engine.assembly import Network
+from poolbench.engine.stacked_site import Operators
 from poolbench.engine.streams import OwnStream
-from poolbench.operators.rank_pool import RankPool
+from poolbench.kernels.launching import has_triton
+from poolbench.plugin.reducing import ReducingPool
 
 _LONG_ON_A_GPU = 3e13
 """Multiply-adds in a cohort's forward passes."""
@@ -21,30 +23,30 @@ _CONVOLUTION_BOUND = 500
 
 
 def can_compile(device: str) -> bool:
-    if device == "cuda":
-        return bool(find_spec("triton") and shutil.which(os.environ.get("CC", "gcc")))
-    return bool(shutil.which(os.environ.get("CXX", "g++")))
+    return has_triton() if device == "cuda" else bool(shutil.which(os.environ.get("CXX", "g++")))
 
 
 def pays(multiply_adds: float, pooled: Sequence[float], device: str) -> bool:
     """Decided from the plan alone, never from timings or the state of a cache, so that results repeat.
 
     `multiply_adds` is for one member. `pooled` has, for each member, the values that its operator's own code pools;
-    0 for the rank family, which has a kernel. On a CPU only such code gains: the rest of a step is library calls.
+    0 where it has a kernel. On a CPU only such code gains: the rest of a step is library calls.
     """
     if device == "cuda":
         return multiply_adds * len(pooled) >= _LONG_ON_A_GPU
     return max(pooled) >= _LONG_ON_A_CPU and multiply_adds <= _CONVOLUTION_BOUND * max(pooled)
 
 
-def compiled(model: nn.Module, device: torch.device) -> nn.Module:
+def compiled(model: nn.Module, networks: Sequence[Network]) -> nn.Module:
+    """Operators with kernels or with random streams are left as they are."""
     torch.compiler.reset()  # a worker compiles many cohorts, and dynamo gives up after 8 recompilations
     torch._dynamo.config.suppress_errors = True  # what does not compile runs as it is
     # Inductor's own generator would give a compiled cohort other dropout masks than an uncompiled one.
     fast: Any = torch.compile(model, dynamic=False, options={"fallback_random": True})
+    own_code = {network.operator_at(swap.site) for network in networks for swap in network.without_kernels()}
     for module in model.modules():
-        # On a CPU, the rank family's own kernel is faster than the compiled formula.
-        if isinstance(module, OwnStream) or (isinstance(module, RankPool) and device.type == "cpu"):
+        has_kernels = isinstance(module, ReducingPool | Operators) and own_code.isdisjoint(module.modules())
+        if has_kernels or isinstance(module, OwnStream):
             module.forward = torch.compiler.disable(module.forward)  # type: ignore[method-assign]
     assert isinstance(fast, nn.Module)
     return fast

@@ -35,11 +35,8 @@ class Outline(BaseModel):
     """Why its trials train one at a time."""
     function: str | None = None
     """Equal for operators that are known to compute the same."""
-
-    @property
-    def pooled(self) -> int:
-        """Values of one image that go through an operator outside the rank family."""
-        return 0 if self.function else sum(math.prod(swap.before) for swap in self.swaps if swap.after != swap.before)
+    pooled: int = 0
+    """Values of one image that go through an operator that has no kernel."""
 
     @property
     def shapes(self) -> tuple[object, ...]:
@@ -65,6 +62,7 @@ def probe(blueprint: Blueprint, context: Context) -> Outline:
         ],
         weights=sum(weight.numel() for weight in network.model.parameters()),
         function=_function(network),
+        pooled=sum(math.prod(swap.before) for swap in network.without_kernels()),
     )
     images = torch.rand(3, *blueprint.shape)
     expected = _count(network.model, images, outline)

@@ -3,7 +3,6 @@
 Between them, maps are N×(M·C)×H×W in channels_last, and vectors are M×N×F.
 """
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,8 +13,6 @@ from torch.fx.node import map_aggregate
 
 from poolbench.engine import winograd
 from poolbench.engine.table import Table
-from poolbench.operators.rank_kernel import Activation
-from poolbench.operators.rank_pool import RankPool
 
 _PADDINGS: dict[object, int] = {(0, 0): 0, "valid": 0, (1, 1): 1, "same": 1}
 
@@ -33,7 +30,7 @@ def join(parts: Sequence[Tensor]) -> Tensor:
     return torch.cat(list(parts), 1) if len(parts) > 1 else parts[0]
 
 
-def _split(x: Tensor, widths: list[int]) -> Sequence[Tensor]:
+def split(x: Tensor, widths: list[int]) -> Sequence[Tensor]:
     """By channels. Its gradient is put together in channels_last."""
     return [part.permute(0, 3, 1, 2) for part in x.permute(0, 2, 3, 1).split(widths, 3)] if len(widths) > 1 else [x]
 
@@ -108,7 +105,7 @@ class Conv(_Affine):
         x, padding = x.contiguous(memory_format=torch.channels_last), self.tiled_padding
         if padding is not None and winograd.pays(x, weight, padding):
             biases = [None] * self.members if self.bias is None else self.bias.unbind()
-            members = zip(_split(x, [weight.shape[-1]] * self.members), weight.unbind(), biases, strict=True)
+            members = zip(split(x, [weight.shape[-1]] * self.members), weight.unbind(), biases, strict=True)
             return join([winograd.convolve(*member, padding) for member in members])
         weight = weight.flatten(0, 1).permute(0, 3, 1, 2)
         return F.conv2d(x, weight, self.flat_bias(), self.stride, self.padding, self.dilation, self.groups)
@@ -162,52 +159,3 @@ class Flatten(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return x if x.dim() == 3 else x.reshape(len(x), self.members, -1).transpose(0, 1)
-
-
-class _SigmoidTanh(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, x: Tensor) -> Tensor:
-        y = x.mul(2).sigmoid_().mul_(2).sub_(1)
-        context.save_for_backward(y)
-        return y
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Any:
-        return torch.ops.aten.tanh_backward(gradient, *context.saved_tensors)
-
-
-def tanh(x: Tensor) -> Any:
-    """On large float32 maps, 2·sigmoid(2x) − 1: several times faster on a CPU, and within 2e-7 of tanh."""
-    return _SigmoidTanh.apply(x) if x.is_cpu and x.dtype == torch.float32 and x.dim() == 4 else x.tanh()
-
-
-class Operators(nn.Module):
-    """A site: each member's operator on its own channels. Neighbours of the rank family share one call."""
-
-    def __init__(self, operators: Sequence[nn.Module]) -> None:
-        super().__init__()
-        self.counts: list[int] = []
-        self.operators = nn.ModuleList()
-        for geometry, run in itertools.groupby(operators, lambda each: type(each) is RankPool and each.geometry):
-            members: list[Any] = list(run)
-            if isinstance(geometry, bool):
-                self.operators.extend(members)
-                self.counts += [1] * len(members)
-            else:
-                self.operators.append(RankPool(members[0].geometry, [mix for each in members for mix in each.mixes]))
-                self.counts.append(len(members))
-
-    def forward(self, x: Tensor, activation: Activation | None = None) -> Tensor:
-        channels = x.shape[1] // sum(self.counts)
-        parts = _split(x, [count * channels for count in self.counts])
-        pooled = []
-        for operator, part in zip(self.operators, parts, strict=True):
-            if isinstance(operator, RankPool):
-                pooled.append(operator(part, activation))
-                continue
-            # Others' code runs in full precision, on a copy that it cannot damage a neighbour through.
-            own = part.to(torch.promote_types(x.dtype, torch.float32), memory_format=torch.channels_last, copy=True)
-            own = own if activation is None else tanh(own) if activation == "tanh" else own.relu()
-            with precision(x, mixed=False):
-                pooled.append(operator(own).to(x.dtype, memory_format=torch.channels_last))
-        return join(pooled)

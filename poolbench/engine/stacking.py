@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from poolbench.engine import stacked_layers as stacked
-from poolbench.engine.streams import random_state
+from poolbench.engine.stacked_site import Operators, tanh
 from poolbench.engine.table import Table
+from poolbench.kernels.formulas import random_state
 from poolbench.plugin import Site
 
 _ELEMENTWISE_LAYERS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Sigmoid, nn.Identity)
@@ -104,7 +105,7 @@ class Stack(nn.Module):
         if self._shares_input.setdefault(name, shared_input) != shared_input:
             raise TypeError(f"{name} is applied both to the images and to a map")
         if type(layers[0]) is nn.Tanh and _is_ordinary(layers[0]):
-            return stacked.tanh
+            return tanh
         if type(layers[0]) is nn.ReLU and _is_ordinary(layers[0]) and self._may_overwrite_input(node):
             return torch.relu_
         if name not in self._layers:
@@ -120,7 +121,7 @@ class Stack(nn.Module):
     def _stack(self, layers: list[Any], shared_input: bool) -> nn.Module:
         layer, kind, members = layers[0], type(layers[0]), len(layers)
         if kind is Site:
-            return stacked.Operators([site.operator for site in layers])
+            return Operators([site.operator for site in layers])
         if not _is_ordinary(layer):
             return stacked.EachMember(layers)
         if kind is nn.Conv2d:
@@ -141,7 +142,7 @@ class Stack(nn.Module):
         if target in _ELEMENTWISE_CALLS:
             return None
         if target in (torch.tanh, "tanh"):
-            return stacked.tanh
+            return tanh
         if target in (torch.flatten, "flatten") and (*node.args[1:], *node.kwargs.values()) == (1,):
             node.args, node.kwargs = node.args[:1], {}
             return stacked.Flatten(members)

@@ -1,6 +1,5 @@
 """Separate random streams, so that nothing an operator draws shifts anything else."""
 
-import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,11 +29,6 @@ def seed_everything(seed: int, device: torch.device) -> None:
         source.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed)
-
-
-def random_state() -> tuple[object, ...]:
-    """Changes whenever torch, Python or NumPy draws a number on the CPU."""
-    return torch.get_rng_state().numpy().tobytes(), random.getstate(), pickle.dumps(np.random.get_state())
 
 
 @contextmanager

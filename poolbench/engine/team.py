@@ -27,7 +27,7 @@ class Team:
         layers, operators = zip(*(member.network.parameters() for member in members), strict=True)
         self._layers, own = Table(layers, like, channels_last=stackable), Table(operators, like)
         self._model: nn.Module = Stack(models, self._layers) if stackable else Alone(*models)
-        self._fast = compiled(self._model, like.device) if compile else self._model
+        self._fast = compiled(self._model, [member.network for member in members]) if compile else self._model
         self._leaves, self._gradients = map(list, zip(*(self._layers.leaves | own.leaves).values(), strict=True))
         states = [member.moments for member in members]
         # On a plateau each member cuts its rate by itself.

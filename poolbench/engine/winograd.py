@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from poolbench.kernels import Index, Map, Value, launch, serves
+from poolbench.kernels.launching import launch, serves
+from poolbench.kernels.maps import Index, Map
+from poolbench.kernels.values import Value
 
 Matrix = tuple[tuple[float, ...], ...]
 

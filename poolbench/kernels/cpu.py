@@ -12,7 +12,8 @@ import torch
 from llvmlite import binding, ir
 from torch import Tensor
 
-from poolbench.kernels.language import Address, Limits, Program, Step
+from poolbench.kernels.maps import Address, Limits, Program
+from poolbench.kernels.values import Step
 
 _WORTH_A_THREAD = 2**19
 _INDEX = ir.IntType(64)
@@ -97,8 +98,6 @@ class _Writer:
         match step.name:
             case "constant":
                 return self.number([step.detail] * self.width)
-            case "within":
-                return self._within(step.detail)
             case "load":
                 return self._widen(self.code.load(self._pointer(step.detail, self.zeros), align=1))
             case "store":
@@ -106,9 +105,23 @@ class _Writer:
                 return self.code.store(self._narrow(inputs[0], pointer.type.pointee), pointer, align=1)
             case "where":
                 return self.code.select(*inputs)
-            case ">" | ">=":
+            case ">" | ">=" | "==":
                 return self.code.fcmp_ordered(step.name, *inputs)
+            case "abs" | "floor" | "sqrt":
+                name = f"llvm.{step.name.replace('abs', 'fabs')}.v{self.width}{self.number.element.intrinsic_name}"
+                kind = ir.FunctionType(self.number, [self.number])
+                return self.code.call(self.module.declare_intrinsic(name, fnty=kind), inputs)
+            case "two to the" | "exponent":
+                return self._exponent_field(step.name, *inputs)
         return getattr(self.code, _ARITHMETIC[step.name])(*inputs, flags=["contract"])
+
+    def _exponent_field(self, name: str, value: Any) -> Any:
+        size, fraction, bias = self.program.format
+        code, whole = self.code, self._vector(ir.IntType(size))
+        shift, offset = whole([fraction] * self.width), whole([bias] * self.width)
+        if name == "exponent":
+            return code.sitofp(code.sub(code.lshr(code.bitcast(value, whole), shift), offset), self.number)
+        return code.bitcast(code.shl(code.add(code.fptosi(value, whole), offset), shift), self.number)
 
     def _within(self, limits: Limits) -> Any:
         tests = [self.code.icmp_signed(relation, self.point[axis], _INDEX(bound)) for axis, relation, bound in limits]

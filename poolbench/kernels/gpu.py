@@ -9,7 +9,8 @@ import triton
 from torch import Tensor
 
 from poolbench.files import digest
-from poolbench.kernels.language import Address, Limits, Program, Step
+from poolbench.kernels.maps import Address, Limits, Program
+from poolbench.kernels.values import Step
 
 _LANES = 512
 _AXES = ("row", "column")
@@ -49,18 +50,21 @@ def translate(program: Program) -> Any:
 
 
 def _statement(program: Program, result: str, step: Step) -> str:
-    inputs, number = [f"v{each}" for each in step.inputs], "tl.float64" if program.is_double else "tl.float32"
+    inputs, (size, fraction, bias) = [f"v{each}" for each in step.inputs], program.format
+    number, whole = f"tl.float{size}", f"tl.int{size}"
     match step.name:
         case "constant":
             return f"{result} = tl.full([{_LANES}], float('{step.detail!r}'), {number})"
-        case "within":
-            return f"{result} = {_mask(step.detail)}"
         case "load":
             return f"{result} = tl.load({_pointer(program, step.detail)}, {_mask(step.detail.limits)}, 0).to({number})"
         case "store":
             return f"tl.store({_pointer(program, step.detail)}, {inputs[0]}, {_mask(step.detail.limits)})"
-        case "where":
-            return f"{result} = tl.where({', '.join(inputs)})"
+        case "where" | "abs" | "floor" | "sqrt":
+            return f"{result} = tl.{step.name}({', '.join(inputs)})"
+        case "two to the":
+            return f"{result} = (({inputs[0]}.to({whole}) + {bias}) << {fraction}).to({number}, bitcast=True)"
+        case "exponent":
+            return f"{result} = (({inputs[0]}.to({whole}, bitcast=True) >> {fraction}) - {bias}).to({number})"
     return f"{result} = {inputs[0]} {step.name} {inputs[1]}"
 
 

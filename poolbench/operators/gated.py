@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor, nn
 
+from poolbench.kernels.pooling import Run
 from poolbench.plugin import Geometry, Operator
-from poolbench.plugin.geometry import Run
+from poolbench.plugin.reducing import ReducingPool
 
 _ADAPTIVE_MASK = 4
 
@@ -20,19 +21,19 @@ class Gated(Operator):
         return GatedPool(geometry)
 
 
-class GatedPool(nn.Module):
+class GatedPool(ReducingPool):
     """With `output_size` the window's size is not known beforehand, so a 4×4 mask is stretched over it."""
 
     def __init__(self, geometry: Geometry) -> None:
-        super().__init__()
-        self.geometry, side = geometry, geometry.size or _ADAPTIVE_MASK
+        super().__init__(geometry)
+        side = geometry.size or _ADAPTIVE_MASK
         self.mask = nn.Parameter(torch.zeros(side, side))
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.geometry.reduce_regions(x, self._reduce)
+    def weights_for(self, x: Tensor) -> dict[str, Tensor]:
+        return {"mask": self.mask}
 
-    def _reduce(self, window: Tensor, rows: Run, columns: Run) -> Tensor:
-        mask: Tensor = self.mask
+    def reduce_region(self, window: Tensor, rows: Run, columns: Run, /, **weights: Tensor) -> Tensor:
+        mask = weights["mask"]
         for dim, run in enumerate((rows, columns)):
             if self.geometry.size:
                 mask = mask.narrow(dim, run.skipped, run.length)

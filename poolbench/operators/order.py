@@ -4,26 +4,20 @@ import math
 
 import torch
 from pydantic import Field
-from torch import Tensor, nn
+from torch import Tensor
 
-from poolbench.operators.rank_pool import Mix, RankPool, ranked
-from poolbench.plugin import Geometry, Operator, WindowOperator
+from poolbench.operators.rank_pool import ranked
+from poolbench.plugin import WindowOperator
 
 
-class Min(Operator):
+class Min(WindowOperator):
     """The smallest value."""
 
     name = "min"
     citation = "Zafar et al. 2024"
-    windowed = True
 
-    def build(self, channels: int, geometry: Geometry) -> nn.Module:
-        return nn.Sequential(Negate(), RankPool(geometry, [Mix(peak=1.0)]), Negate())
-
-
-class Negate(nn.Module):
-    def forward(self, x: Tensor) -> Tensor:
-        return -x
+    def reduce(self, window: Tensor) -> Tensor:
+        return window.min(-1).values
 
 
 class Median(WindowOperator):

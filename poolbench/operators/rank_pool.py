@@ -6,19 +6,16 @@ Among tied values, the one that comes first in reading order ranks highest, as i
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Literal
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from poolbench import kernels
-from poolbench.operators.rank_kernel import Activation, even_windows, pool
+from poolbench.kernels.formulas import Activation, Formula
+from poolbench.kernels.pooling import Run
 from poolbench.plugin import Geometry, InputError
-
-SMALL_WINDOW = 25
-"""Up to this many values, comparing every pair is faster than sorting."""
+from poolbench.plugin.reducing import SMALL_WINDOW, ReducingPool
 
 
 def default_k(values: int) -> int:
@@ -48,12 +45,12 @@ class Mix:
         return self.peak, k, self.threshold, k if self.condition == "all" else 1
 
 
-class RankPool(nn.Module):
+class RankPool(ReducingPool):
     """Applies each of `mixes` to an equal share of the channels, so that one call serves a whole cohort."""
 
     def __init__(self, geometry: Geometry, mixes: Sequence[Mix]) -> None:
-        super().__init__()
-        self.geometry, self.mixes = geometry, tuple(mixes)
+        super().__init__(geometry)
+        self.mixes = tuple(mixes)
         self._tables: dict[tuple[object, ...], Tensor] = {}
         if geometry.size:
             self.rows(geometry.size, geometry.size)
@@ -61,38 +58,49 @@ class RankPool(nn.Module):
     def rows(self, height: int, width: int) -> list[tuple[float, int, float, int]]:
         return [mix.row(self.geometry.side(height), self.geometry.side(width)) for mix in self.mixes]
 
-    def forward(self, x: Tensor, activation: Activation | None = None) -> Tensor:
-        """Pool `x`, or `activation(x)`."""
-        geometry, (height, width) = self.geometry, x.shape[2:]
-        geometry.output(min(height, width))
-        values = geometry.side(height) * geometry.side(width)
-        rows = self.rows(height, width)
-        peak, k, threshold, _ = rows[0]
-        plain = rows == [rows[0]] * len(rows) and threshold == math.inf and k in (1, values)
-        native = plain and peak in (0, 1)
-        fuses = activation == "relu" or (activation == "tanh" and x.dtype != torch.float64)
-        wanted = 1 < values <= SMALL_WINDOW and geometry.stride**2 <= SMALL_WINDOW and (fuses or not native)
-        windows = even_windows(geometry, height, width) if wanted and kernels.serves(x) else None
-        if activation and not (windows and fuses):
-            x, activation = getattr(x, activation)(), None
-        if windows:
-            return pool(x, self._table(x, rows), windows, activation)
-        if native:
-            return peak_pool(x, geometry) if peak else mean_pool(x, geometry)
-        if plain:
-            return peak * peak_pool(x, geometry) + (1 - peak) * mean_pool(x, geometry)
-        return geometry.reduce(x, partial(mix_windows, table=self._table(x, rows)))
-
-    def _table(self, x: Tensor, rows: list[tuple[float, int, float, int]]) -> Tensor:
-        """4×C×1×1×1. Kept, because making it would wait for the GPU at every step."""
-        key = (x.shape[1], x.device, x.dtype, *rows)
+    def table_for(self, x: Tensor) -> Tensor:
+        """4×C. Kept, because making it would wait for the GPU at every step."""
+        key = (x.shape[1:], x.device, x.dtype)
         if key in self._tables:
             return self._tables[key]
+        rows = self.rows(*x.shape[2:])
         table = torch.tensor(rows, dtype=torch.promote_types(x.dtype, torch.float32), device=x.device)
-        table = table.T[:, :, None].expand(-1, -1, x.shape[1] // len(rows)).reshape(4, -1, 1, 1, 1).contiguous()
+        table = table.T[:, :, None].expand(-1, -1, x.shape[1] // len(rows)).reshape(4, -1).contiguous()
         if not torch.compiler.is_compiling() and not torch.is_inference_mode_enabled():
             self._tables[key] = table
         return table
+
+    def weights_for(self, x: Tensor) -> dict[str, Tensor]:
+        return dict(zip(("peak", "k", "threshold", "needed"), self.table_for(x)[..., None, None, None], strict=True))
+
+    def reduce_region(self, window: Tensor, rows: Run, columns: Run, /, **weights: Tensor) -> Tensor:
+        """The definition."""
+        peak, k, threshold, needed = weights.values()
+        k, needed = k.clamp(max=window.shape[-1]), needed.clamp(max=window.shape[-1])
+        values, rank = ranked(window)
+        peak = torch.where((values >= threshold).sum(-1, keepdim=True) >= needed, 1, peak)
+        each = (1 - peak) / k
+        share = torch.where(rank < 1, peak + each, torch.where(rank < k, each, 0))
+        return (share * torch.where(share > 0, values, 0)).sum(-1).to(window.dtype)
+
+    def formulas(self, x: Tensor, activation: Activation | None) -> list[Formula] | None:
+        """A kernel beats torch's own max and avg only if it also does the activation."""
+        return super().formulas(x, activation) if activation or self._plain_peak(x) not in (0, 1) else None
+
+    def plainly(self, x: Tensor) -> Tensor:
+        self.geometry.output(min(x.shape[2:]))
+        if (peak := self._plain_peak(x)) is None:
+            return super().plainly(x)
+        if peak in (0, 1):
+            return peak_pool(x, self.geometry) if peak else mean_pool(x, self.geometry)
+        return peak * peak_pool(x, self.geometry) + (1 - peak) * mean_pool(x, self.geometry)
+
+    def _plain_peak(self, x: Tensor) -> float | None:
+        """α, if every channel gets α·max + (1 − α)·avg."""
+        height, width = x.shape[2:]
+        rows, values = self.rows(height, width), self.geometry.side(height) * self.geometry.side(width)
+        peak, k, threshold, _ = rows[0]
+        return peak if rows == [rows[0]] * len(rows) and threshold == math.inf and k in (1, values) else None
 
     def extra_repr(self) -> str:
         return ", ".join(map(str, (*self.mixes, self.geometry)))
@@ -119,16 +127,5 @@ def ranked(window: Tensor) -> tuple[Tensor, Tensor]:
     values = window.detach()
     rank = torch.zeros_like(values)
     for place, rival in enumerate(values.split(1, -1)):
-        # Counting in floats, where a tie is 1 only for later places, is several times faster than in booleans.
-        rank += ((rival - values).nan_to_num().sign() + (places > place).to(rank.dtype)).clamp(0, 1)
+        rank = rank + torch.where(places > place, rival >= values, rival > values)
     return window, rank
-
-
-def mix_windows(window: Tensor, table: Tensor) -> Tensor:
-    """The definition, for any device."""
-    peak, k, threshold, needed = table.unbind()
-    k, needed = k.clamp(max=window.shape[-1]), needed.clamp(max=window.shape[-1])
-    values, rank = ranked(window)
-    peak = torch.where((values >= threshold).sum(-1, keepdim=True) >= needed, 1, peak)
-    share = peak * (rank == 0) + (1 - peak) / k * (rank < k)
-    return (share * torch.where(share > 0, values, 0)).sum(-1).to(window.dtype)

@@ -6,8 +6,10 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 
-from poolbench.operators.rank_pool import Mix, RankPool, default_k, mean_pool, peak_pool
+from poolbench.kernels.pooling import Run
+from poolbench.operators.rank_pool import Mix, RankPool, default_k
 from poolbench.plugin import Geometry, Operator
+from poolbench.plugin.reducing import ReducingPool
 
 
 class Max(Operator):
@@ -95,12 +97,13 @@ class Alpha(Operator):
         return {"alpha": module.logit.sigmoid()} if isinstance(module, LearnedAlphaPool) else {}
 
 
-class LearnedAlphaPool(nn.Module):
+class LearnedAlphaPool(ReducingPool):
     def __init__(self, start: float, count: int, geometry: Geometry) -> None:
-        super().__init__()
-        self.geometry = geometry
+        super().__init__(geometry)
         self.logit = nn.Parameter(torch.full((count, 1, 1), start).logit())
 
-    def forward(self, x: Tensor) -> Tensor:
-        self.geometry.output(min(x.shape[2:]))
-        return torch.lerp(mean_pool(x, self.geometry), peak_pool(x, self.geometry), self.logit.sigmoid().to(x.dtype))
+    def weights_for(self, x: Tensor) -> dict[str, Tensor]:
+        return {"alpha": self.logit.sigmoid()}
+
+    def reduce_region(self, window: Tensor, rows: Run, columns: Run, /, **weights: Tensor) -> Tensor:
+        return torch.lerp(window.mean(-1), window.max(-1).values, weights["alpha"].to(window.dtype))

@@ -2,23 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from poolbench.errors import InputError
-
-
-class Run(NamedTuple):
-    """Evenly spaced windows of one length along one axis."""
-
-    start: int
-    step: int
-    windows: int
-    length: int
-    skipped: int
-    """Positions at the start of each window that lie in the padding."""
+from poolbench.kernels.pooling import Run
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, ClassVar, Self
 
 from torch import Tensor, nn
 
+from poolbench.kernels.pooling import Run
 from poolbench.plugin.component import Component
 from poolbench.plugin.geometry import Geometry
+from poolbench.plugin.reducing import ReducingPool
 
 _MOST_REPORTED = 512
 
@@ -63,19 +65,20 @@ class WindowOperator(Operator):
         return WindowPool(self, channels, geometry)
 
 
-class WindowPool(nn.Module):
+class WindowPool(ReducingPool):
     """Applies a window reduction over a map."""
 
     def __init__(self, operator: WindowOperator, channels: int, geometry: Geometry) -> None:
-        super().__init__()
-        self.operator, self.geometry = operator, geometry
+        super().__init__(geometry)
+        self.operator = operator
         self.reduce, self.sample = operator.reduce, getattr(operator, "sample", operator.reduce)
         self.weights = nn.ParameterDict({name: start.clone() for name, start in operator.weights(channels).items()})
 
-    def forward(self, x: Tensor) -> Tensor:
-        reduction = self.sample if self.training else self.reduce
-        weights = {name: self.weights[name] for name in self.weights}
-        return self.geometry.reduce(x, lambda window: reduction(window, **weights))
+    def weights_for(self, x: Tensor) -> dict[str, Tensor]:
+        return {name: self.weights[name] for name in self.weights}
+
+    def reduce_region(self, window: Tensor, rows: Run, columns: Run, /, **weights: Tensor) -> Tensor:
+        return (self.sample if self.training else self.reduce)(window, **weights)
 
     def extra_repr(self) -> str:
         return f"{self.operator!r}, {self.geometry}"

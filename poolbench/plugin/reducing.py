@@ -1,0 +1,110 @@
+"""Modules that reduce each window by itself, and so can run as kernels."""
+
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from poolbench.kernels.formulas import Activation, Formula, find_formula, weight_table
+from poolbench.kernels.launching import serves
+from poolbench.kernels.pooling import Axes, Axis, Job, Run, pool
+from poolbench.plugin.geometry import Geometry
+
+SMALL_WINDOW = 25
+"""The most values that a kernel takes."""
+_WORTH_A_KERNEL = 2**14
+"""Values in a map. Building a kernel takes as long as pooling a smaller map some hundred times."""
+
+
+class ReducingPool(nn.Module):
+    """Subclasses define `reduce_region`, and `weights_for` if it takes weights."""
+
+    def __init__(self, geometry: Geometry) -> None:
+        super().__init__()
+        self.geometry = geometry
+        self._formulas: dict[tuple[object, ...], list[Formula] | None] = {}
+
+    def weights_for(self, x: Tensor) -> dict[str, Tensor]:
+        return {}
+
+    def reduce_region(self, window: Tensor, rows: Run, columns: Run, /, **weights: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def plainly(self, x: Tensor) -> Tensor:
+        """In torch's own operations."""
+        return self.geometry.reduce_regions(x, partial(self.reduce_region, **self.weights_for(x)))
+
+    def table_for(self, x: Tensor) -> Tensor:
+        return weight_table(self.weights_for(x), x).to(torch.promote_types(x.dtype, torch.float32))
+
+    def formulas(self, x: Tensor, activation: Activation | None) -> list[Formula] | None:
+        """One for each pair of runs, or None if no kernel can do this."""
+        if not (axes := _axes(self.geometry, *x.shape[2:])):
+            return None
+        key = x.shape[1:], x.dtype, activation, self.training, *(each.requires_grad for each in self.parameters())
+        if key not in self._formulas:
+            regions = [(rows, columns) for rows in axes[0].runs for columns in axes[1].runs]
+            found = [each for region in regions if (each := self._formula(x, activation, *region))]
+            self._formulas[key] = found if len(found) == len(regions) else None
+        return self._formulas[key]
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (suits_kernels(x) and self.formulas(x, None)):
+            return self.plainly(x)
+        y = pool_together([self], [x], x, None)
+        y = _TwiceDifferentiable.apply(self, y, x, *self.parameters()) if y.requires_grad else y
+        return y.contiguous() if x.is_contiguous() else y
+
+    def _formula(self, x: Tensor, activation: Activation | None, rows: Run, columns: Run) -> Formula | None:
+        def reduce(window: Tensor, /, **weights: Tensor) -> Tensor:
+            return self.reduce_region(window, rows, columns, **weights)
+
+        return find_formula(reduce, self.weights_for(x), x, rows.length * columns.length, activation)
+
+
+def suits_kernels(x: Tensor) -> bool:
+    return serves(x) and x.dim() == 4 and x.numel() >= _WORTH_A_KERNEL
+
+
+def pool_together(
+    pools: Sequence[ReducingPool], shares: Sequence[Tensor], x: Tensor, activation: Activation | None
+) -> Tensor:
+    """Each pool on its share of the channels of `activation(x)`. They must have one geometry, and formulas."""
+    axes, pairs = _axes(pools[0].geometry, *x.shape[2:]), list(zip(pools, shares, strict=True))
+    assert axes
+    formulas = [each.formulas(share, activation) or [] for each, share in pairs]
+    return pool(x, Job(axes, formulas), [each.table_for(share) for each, share in pairs])
+
+
+class _TwiceDifferentiable(torch.autograd.Function):
+    """Hands `y` on. A backward pass that is itself to be differentiated goes through torch's own operations."""
+
+    @staticmethod
+    def forward(context: Any, module: ReducingPool, y: Tensor, x: Tensor, *weights: Tensor) -> Tensor:
+        context.mark_dirty(y)
+        context.save_for_backward(x, *weights)
+        context.module = module
+        return y
+
+    @staticmethod
+    def backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        if not torch.is_grad_enabled():
+            return None, dy, *[None] * len(context.needs_input_grad[2:])
+        inputs = context.saved_tensors
+        leaves, y = [each for each in inputs if each.requires_grad], context.module.plainly(inputs[0])
+        found = iter(torch.autograd.grad(y, leaves, dy, create_graph=True, allow_unused=True))
+        return None, None, *(next(found) if each.requires_grad else None for each in inputs)
+
+
+@lru_cache(maxsize=256)
+def _axes(geometry: Geometry, height: int, width: int) -> Axes | None:
+    """None for large windows and strides, and for adaptive windows that do not divide the map."""
+    if (count := geometry.output_size) and (height % count or width % count):
+        return None
+    down, across = (
+        Axis(geometry.side(each), geometry.stride or geometry.side(each), geometry.padding, tuple(geometry.runs(each)))
+        for each in (height, width)
+    )
+    return (down, across) if max(down.size * across.size, down.stride * across.stride) <= SMALL_WINDOW else None
