@@ -84,7 +84,7 @@ class Network:
         """The swaps whose operator runs as its own code."""
 
         def has_kernel(module: nn.Module, shape: tuple[int, ...]) -> bool:
-            return isinstance(module, ReducingPool) and bool(module.formulas(torch.empty(1, *shape), None))
+            return isinstance(module, ReducingPool) and bool(module.job(torch.empty(1, *shape), None))
 
         modules = ((swap, self.sites()[swap.site].operator) for swap in self.swaps if swap.after != swap.before)
         return [swap for swap, each in modules if not (isinstance(each, RankPool) or has_kernel(each, swap.before))]

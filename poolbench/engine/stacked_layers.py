@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx.node import map_aggregate
 
-from poolbench.engine import winograd
+from poolbench.engine import narrow_conv, winograd
 from poolbench.engine.table import Table
 
 _PADDINGS: dict[object, int] = {(0, 0): 0, "valid": 0, (1, 1): 1, "same": 1}
@@ -93,9 +93,9 @@ class Conv(_Affine):
         layer = layers[0]
         self.stride, self.padding, self.dilation = layer.stride, layer.padding, layer.dilation
         self.groups = 1 if shared_input else len(layers) * layer.groups
-        self.is_plain = not shared_input and layer.groups == 1 and layer.padding == (0, 0)
-        usual = (layer.kernel_size, layer.stride, layer.dilation, layer.groups) == ((3, 3), (1, 1), (1, 1), 1)
-        self.tiled_padding = _PADDINGS.get(layer.padding) if usual and not shared_input else None
+        usual = not shared_input and (layer.stride, layer.dilation, layer.groups) == ((1, 1), (1, 1), 1)
+        self.is_plain = usual and layer.padding == (0, 0)
+        self.tiled_padding = _PADDINGS.get(layer.padding) if usual and layer.kernel_size == (3, 3) else None
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight.permute(0, 1, 3, 4, 2)
@@ -108,6 +108,8 @@ class Conv(_Affine):
             members = zip(split(x, [weight.shape[-1]] * self.members), weight.unbind(), biases, strict=True)
             return join([winograd.convolve(*member, padding) for member in members])
         weight = weight.flatten(0, 1).permute(0, 3, 1, 2)
+        if self.is_plain and narrow_conv.pays(x, weight):
+            return narrow_conv.convolve(x, weight, self.flat_bias(), self.groups)
         return F.conv2d(x, weight, self.flat_bias(), self.stride, self.padding, self.dilation, self.groups)
 
 

@@ -2,16 +2,16 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from poolbench.engine.stacked_layers import join, precision, split
 from poolbench.kernels.formulas import Activation
+from poolbench.kernels.pooling import Job, pool
 from poolbench.operators.rank_pool import RankPool
-from poolbench.plugin import Geometry
-from poolbench.plugin.reducing import ReducingPool, pool_together, suits_kernels
+from poolbench.plugin.reducing import ReducingPool, suits_kernels
 
 
 class _SigmoidTanh(torch.autograd.Function):
@@ -46,30 +46,42 @@ class Operators(nn.Module):
             else:
                 self.operators.append(RankPool(members[0].geometry, [mix for each in members for mix in each.mixes]))
                 self.counts.append(len(members))
+        self._plans: dict[tuple[object, ...], list[_Group]] = {}
 
     def forward(self, x: Tensor, activation: Activation | None = None) -> Tensor:
-        channels, fast = x.shape[1] // sum(self.counts), suits_kernels(x)
-        members = zip(self.operators, x.detach().split([count * channels for count in self.counts], 1), strict=True)
-        runs = [
-            (geometry, list(run))
-            for geometry, run in itertools.groupby(members, lambda each: fast and _kernel_geometry(*each, activation))
-        ]
+        if not suits_kernels(x):
+            groups = self._plan(x, activation, kernels=False)
+        elif not (groups := self._plans.get(key := (x.shape[1:], x.dtype, activation, self.training), [])):
+            groups = self._plans[key] = self._plan(x, activation, kernels=True)
         pooled = []
-        parts = split(x, [sum(share.shape[1] for _, share in run) for _, run in runs])
-        for (geometry, run), part in zip(runs, parts, strict=True):
-            operators: Any = [operator for operator, _ in run]
-            shares = [share for _, share in run]
-            if geometry:
-                pooled.append(pool_together(operators, shares, part, activation))
-            else:
-                own = split(part, [share.shape[1] for share in shares])
-                pooled += [_call(*each, activation) for each in zip(operators, own, strict=True)]
+        for (operators, widths, job), part in zip(groups, split(x, [sum(each.widths) for each in groups]), strict=True):
+            shares = zip(operators, split(part.detach(), widths), strict=True)
+            pooled.append(
+                pool(part, job, [operator.table_for(share) for operator, share in shares])
+                if job
+                else _call(operators[0], part, activation)
+            )
         return join(pooled)
 
+    def _plan(self, x: Tensor, activation: Activation | None, kernels: bool) -> list["_Group"]:
+        groups: list[_Group] = []
+        widths = [count * x.shape[1] // sum(self.counts) for count in self.counts]
+        for operator, width in zip(self.operators, widths, strict=True):
+            job = operator.job(x[:, :width], activation) if kernels and isinstance(operator, ReducingPool) else None
+            if job and groups and (last := groups[-1]).job and last.job.axes == job.axes:
+                job = Job(job.axes, (*last.job.formulas, *job.formulas))
+                groups[-1] = _Group([*last.operators, operator], [*last.widths, width], job)
+            else:
+                groups.append(_Group([operator], [width], job))
+        return groups
 
-def _kernel_geometry(operator: nn.Module, x: Tensor, activation: Activation | None) -> Geometry | None:
-    """Neighbours with kernels read and write the cohort's maps directly, and share one backward pass."""
-    return operator.geometry if isinstance(operator, ReducingPool) and operator.formulas(x, activation) else None
+
+class _Group(NamedTuple):
+    """One operator with no job; or neighbours with kernels, which share their maps and their backward pass."""
+
+    operators: list[Any]
+    widths: list[int]
+    job: Job | None
 
 
 def _call(operator: nn.Module, x: Tensor, activation: Activation | None) -> Tensor:

@@ -58,8 +58,8 @@ class Team:
         """
         # A short last batch runs uncompiled, which saves a compilation.
         scores = self.scores(images, self._fast if len(images) == self._training.batch_size else self._model)
-        slopes = (targets / -len(images)).expand_as(scores)
-        torch._foreach_copy_(self._gradients, torch.autograd.grad(scores, self._leaves, slopes, materialize_grads=True))
+        loss = (scores * (targets / -len(images))).sum()  # one member's NaN here does not reach another's gradient
+        torch._foreach_copy_(self._gradients, torch.autograd.grad(loss, self._leaves, materialize_grads=True))
         if self._penalty:
             table, (weight, slope) = self._layers, self._penalty
             table.column(table.gradients, weight).add_(table.column(table.values, weight), alpha=slope)

@@ -4,6 +4,7 @@ This is F(4×4, 3×3) from Lavin and Gray, "Fast Algorithms for Convolutional Ne
 convolutions already run near the machine's matrix-product rate, so only less arithmetic can beat them.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,12 +22,12 @@ Matrix = tuple[tuple[float, ...], ...]
 _TILE, _SPAN = 4, 6
 _POINTS = (0, 1, -1, 0.5, -2)
 """With infinity. These round best (Barabasz et al., "Error Analysis and Improving the Accuracy of Winograd…")."""
-_CHUNK_VALUES = 2**18
+_CHUNK_VALUES = 2**19
 _LEAST_CHUNK_TILES = 128
 _LEAST_CHANNELS = 32
 _LEAST_TILES = 32
-_LEAST_USED = 0.55
-"""The share of the tiles' area that a map must fill."""
+_LEAST_SAVING = 2.3
+"""Direct multiplications for each of ours. It is below 4 where tiles overhang the map."""
 
 
 def _powers(count: int) -> Any:
@@ -128,10 +129,10 @@ def pays(x: Tensor, weight: Tensor, padding: int) -> bool:
     """Small layers spend more on the transforms than they save, and in bfloat16 they would round too coarsely."""
     if not (x.is_cpu and serves(x)) or x.dtype != weight.dtype or torch.is_autocast_enabled("cpu"):
         return False
-    height, width = (extent + 2 * padding - 2 for extent in x.shape[2:])
-    tiles = -(-height // _TILE) * -(-width // _TILE)
-    filled = min(height, width) > 0 and height * width >= _LEAST_USED * tiles * _TILE**2
-    return filled and len(x) * tiles >= _LEAST_TILES and min(weight.shape[-4], weight.shape[-1]) >= _LEAST_CHANNELS
+    output = [max(extent + 2 * padding - 2, 0) for extent in x.shape[2:]]
+    forward, backward = (math.prod(-(-extent // _TILE) for extent in each) for each in (output, x.shape[2:]))
+    saves = 3 * 9 * math.prod(output) >= _LEAST_SAVING * _SPAN**2 * (forward + 2 * backward)
+    return saves and len(x) * forward >= _LEAST_TILES and min(weight.shape[-4], weight.shape[-1]) >= _LEAST_CHANNELS
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> Tensor:

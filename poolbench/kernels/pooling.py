@@ -98,7 +98,7 @@ class _Pool(torch.autograd.Function):
         for table, formulas in zip(tables, job.formulas, strict=True):
             count, width = table.shape
             learned.append(table.new_empty(images, count * (keep and table.requires_grad), *y.shape[2:], width))
-            own = [each.narrow(-1, start, width) for each in (source, target, slopes)]
+            own = [each.narrow(-1, start, width) if width < channels else each for each in (source, target, slopes)]
             tensors = own[0], table.expand(images, -1, -1), *own[1:], learned[-1]
             for formula, region in zip(formulas, regions, strict=True):
                 launch(_forward, (region[0][1].windows, region[1][1].windows), tensors, formula, region)

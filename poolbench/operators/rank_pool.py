@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from poolbench.kernels.formulas import Activation, Formula
-from poolbench.kernels.pooling import Run
+from poolbench.kernels.formulas import Activation
+from poolbench.kernels.pooling import Job, Run
 from poolbench.plugin import Geometry, InputError
 from poolbench.plugin.reducing import SMALL_WINDOW, ReducingPool
 
@@ -83,9 +83,9 @@ class RankPool(ReducingPool):
         share = torch.where(rank < 1, peak + each, torch.where(rank < k, each, 0))
         return (share * torch.where(share > 0, values, 0)).sum(-1).to(window.dtype)
 
-    def formulas(self, x: Tensor, activation: Activation | None) -> list[Formula] | None:
+    def job(self, x: Tensor, activation: Activation | None) -> Job | None:
         """A kernel beats torch's own max and avg only if it also does the activation."""
-        return super().formulas(x, activation) if activation or self._plain_peak(x) not in (0, 1) else None
+        return super().job(x, activation) if activation or self._plain_peak(x) not in (0, 1) else None
 
     def plainly(self, x: Tensor) -> Tensor:
         self.geometry.output(min(x.shape[2:]))

@@ -1,13 +1,13 @@
 """Modules that reduce each window by itself, and so can run as kernels."""
 
-from collections.abc import Sequence
-from functools import lru_cache, partial
+import itertools
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from poolbench.kernels.formulas import Activation, Formula, find_formula, weight_table
+from poolbench.kernels.formulas import Activation, find_formula, weight_table
 from poolbench.kernels.launching import serves
 from poolbench.kernels.pooling import Axes, Axis, Job, Run, pool
 from poolbench.plugin.geometry import Geometry
@@ -24,7 +24,7 @@ class ReducingPool(nn.Module):
     def __init__(self, geometry: Geometry) -> None:
         super().__init__()
         self.geometry = geometry
-        self._formulas: dict[tuple[object, ...], list[Formula] | None] = {}
+        self._jobs: dict[tuple[object, ...], Job | None] = {}
 
     def weights_for(self, x: Tensor) -> dict[str, Tensor]:
         return {}
@@ -39,43 +39,37 @@ class ReducingPool(nn.Module):
     def table_for(self, x: Tensor) -> Tensor:
         return weight_table(self.weights_for(x), x).to(torch.promote_types(x.dtype, torch.float32))
 
-    def formulas(self, x: Tensor, activation: Activation | None) -> list[Formula] | None:
-        """One for each pair of runs, or None if no kernel can do this."""
-        if not (axes := _axes(self.geometry, *x.shape[2:])):
-            return None
+    def job(self, x: Tensor, activation: Activation | None) -> Job | None:
+        """How kernels pool `activation(x)`, if they can."""
         key = x.shape[1:], x.dtype, activation, self.training, *(each.requires_grad for each in self.parameters())
-        if key not in self._formulas:
-            regions = [(rows, columns) for rows in axes[0].runs for columns in axes[1].runs]
-            found = [each for region in regions if (each := self._formula(x, activation, *region))]
-            self._formulas[key] = found if len(found) == len(regions) else None
-        return self._formulas[key]
+        if key not in self._jobs:
+            self._jobs[key] = self._find_job(x, activation)
+        return self._jobs[key]
 
     def forward(self, x: Tensor) -> Tensor:
-        if not (suits_kernels(x) and self.formulas(x, None)):
+        if not (suits_kernels(x) and (job := self.job(x, None))):
             return self.plainly(x)
-        y = pool_together([self], [x], x, None)
+        y = pool(x, job, [self.table_for(x)])
         y = _TwiceDifferentiable.apply(self, y, x, *self.parameters()) if y.requires_grad else y
         return y.contiguous() if x.is_contiguous() else y
 
-    def _formula(self, x: Tensor, activation: Activation | None, rows: Run, columns: Run) -> Formula | None:
-        def reduce(window: Tensor, /, **weights: Tensor) -> Tensor:
-            return self.reduce_region(window, rows, columns, **weights)
+    def _find_job(self, x: Tensor, activation: Activation | None) -> Job | None:
+        if not (axes := _axes(self.geometry, *x.shape[2:])):
+            return None
+        formulas = []
+        for rows, columns in itertools.product(axes[0].runs, axes[1].runs):
+            reduce, values = partial(self._reduce, rows, columns), rows.length * columns.length
+            if not (formula := find_formula(reduce, self.weights_for(x), x, values, activation)):
+                return None
+            formulas.append(formula)
+        return Job(axes, (tuple(formulas),))
 
-        return find_formula(reduce, self.weights_for(x), x, rows.length * columns.length, activation)
+    def _reduce(self, rows: Run, columns: Run, window: Tensor, /, **weights: Tensor) -> Tensor:
+        return self.reduce_region(window, rows, columns, **weights)
 
 
 def suits_kernels(x: Tensor) -> bool:
     return serves(x) and x.dim() == 4 and x.numel() >= _WORTH_A_KERNEL
-
-
-def pool_together(
-    pools: Sequence[ReducingPool], shares: Sequence[Tensor], x: Tensor, activation: Activation | None
-) -> Tensor:
-    """Each pool on its share of the channels of `activation(x)`. They must have one geometry, and formulas."""
-    axes, pairs = _axes(pools[0].geometry, *x.shape[2:]), list(zip(pools, shares, strict=True))
-    assert axes
-    formulas = [each.formulas(share, activation) or [] for each, share in pairs]
-    return pool(x, Job(axes, formulas), [each.table_for(share) for each, share in pairs])
 
 
 class _TwiceDifferentiable(torch.autograd.Function):
@@ -98,7 +92,6 @@ class _TwiceDifferentiable(torch.autograd.Function):
         return None, None, *(next(found) if each.requires_grad else None for each in inputs)
 
 
-@lru_cache(maxsize=256)
 def _axes(geometry: Geometry, height: int, width: int) -> Axes | None:
     """None for large windows and strides, and for adaptive windows that do not divide the map."""
     if (count := geometry.output_size) and (height % count or width % count):

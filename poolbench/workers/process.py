@@ -19,6 +19,7 @@ _ENVIRONMENT = {
     # glibc otherwise hands memory back after every step, which costs a fifth of the time.
     "MALLOC_TRIM_THRESHOLD_": str(2**30),
     "MALLOC_MMAP_THRESHOLD_": str(2**30),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # fewer page faults
     "OMP_WAIT_POLICY": "PASSIVE",  # spinning threads are ruinous beside other load
     "OPENBLAS_NUM_THREADS": "1",
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
