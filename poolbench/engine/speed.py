@@ -65,11 +65,24 @@ def cost(operator: Operator, swaps: Sequence[Swap], batch_size: int, context: Co
     return Speed(seconds=sum(each.seconds for each in speeds), max_seconds=sum(each.max_seconds for each in speeds))
 
 
+class _Loss(torch.autograd.Function):
+    """Has the given gradient, at no cost. Handing that to `grad` would import sympy."""
+
+    @staticmethod
+    def forward(context: Any, y: Tensor, gradient: Tensor) -> Tensor:
+        context.gradient = gradient
+        return y.new_zeros(())
+
+    @staticmethod
+    def backward(context: Any, _: Tensor) -> tuple[Tensor, None]:
+        return context.gradient, None
+
+
 def _both_ways(pool: Callable[[Tensor], Tensor], x: Tensor, weights: Sequence[Tensor]) -> Callable[[], object]:
     gradient = torch.ones_like(pool(x))
 
     def run() -> object:
-        return torch.autograd.grad(pool(x), [x, *weights], gradient, allow_unused=True)
+        return torch.autograd.grad(_Loss.apply(pool(x), gradient), [x, *weights], allow_unused=True)
 
     run()
     return run

@@ -1,5 +1,7 @@
 """A study from its document to its report."""
 
+import threading
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 
 from poolbench.errors import InputError
@@ -24,8 +26,13 @@ from poolbench.workers.pool import LocalPool
 from poolbench.workers.process import Worker
 
 
-def conduct(document: Document, store: Store, options: Options, progress: Progress, first: Worker) -> Report:
-    """Check everything, train what the store lacks, and report. A dry run reports what is stored."""
+def conduct(
+    document: Document, store: Store, options: Options, progress: Progress, first: Worker, meanwhile: Callable[[], None]
+) -> Report:
+    """Check everything, train what the store lacks, and report. A dry run reports what is stored.
+
+    `meanwhile` runs on a thread while this process waits for training.
+    """
     machine, devices = local_machine("cpu" if options.scheduler else options.device, options.workers)
     plan = draft_plan(document)
     if plan is None:
@@ -33,13 +40,13 @@ def conduct(document: Document, store: Store, options: Options, progress: Progre
     keys, execution = Keys(plan.registry), plan.study.execution
     with ExitStack() as stack:
         pool = stack.enter_context(closing(LocalPool(devices, first)))
-        dispatcher = Dispatcher(pool, plan.registry.local, execution.timeout)
+        dispatcher = Dispatcher(pool, plan.registry.local, execution.timeout, progress.say)
         survey = Surveyor(plan, keys, store, dispatcher, progress.say).survey()
         document.problems.stop_if_any()
         if options.scheduler:
             pool.close()
             cluster = stack.enter_context(closing(ClusterPool(options.scheduler, progress.say)))
-            dispatcher = Dispatcher(cluster, plan.registry.local, execution.timeout)
+            dispatcher = Dispatcher(cluster, plan.registry.local, execution.timeout, progress.say)
             machine = Machine(*cluster.admit(cluster_terms(dispatcher, plan, survey, options.device)), machine.slots)
 
         trials, trainer = _keyed_trials(plan, survey, keys, machine.device), Trainer(store, execution, machine.device)
@@ -59,6 +66,8 @@ def conduct(document: Document, store: Store, options: Options, progress: Progre
             pending = trainer.pending(group(plan, survey, keys, trials, machine.device, machine.slots))
             count = sum(len(each.cohort.entrants) for each in pending)
             stored = sum(each.status == "ok" for each in trainer.outcomes.values())
+            if pending:
+                threading.Thread(target=meanwhile).start()
             with progress.showing(count, stored, sum(each.work for each in pending), machine.device):
                 trainer.train(pending, dispatcher, progress, options.fail_fast)
             if all(key in trainer.outcomes for key in trials.values()):

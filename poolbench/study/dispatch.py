@@ -3,6 +3,7 @@
 import math
 import pickle
 import queue
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -12,15 +13,19 @@ from typing import Any, TypeVar
 from poolbench.engine.cohort import Context
 from poolbench.plugin.local import LocalPlugin
 from poolbench.workers.pool import Pool
-from poolbench.workers.process import Job
+from poolbench.workers.process import Fault, Job
 
 Item = TypeVar("Item")
 Call = Callable[[Context], Any]
 
+START_SECONDS = 2.5
+"""About what it takes to start a worker."""
+
 
 class Dispatcher:
-    def __init__(self, pool: Pool, plugins: Sequence[LocalPlugin], timeout: float) -> None:
+    def __init__(self, pool: Pool, plugins: Sequence[LocalPlugin], timeout: float, say: Callable[[str], None]) -> None:
         self.pool, self._plugins, self._timeout = pool, pickle.dumps(list(plugins)), timeout
+        self._say = say
 
     def job(self, call: Call, least_timeout: float = 0) -> Job:
         return Job(self._plugins, pickle.dumps(call), max(self._timeout, least_timeout))
@@ -31,16 +36,33 @@ class Dispatcher:
         job: Callable[[Item], Job | None],
         progress: Callable[[Item, float], None] = lambda item, done: None,
         width: float = math.inf,
+        delay: float = 0,
     ) -> Iterator[tuple[Item, Any]]:
-        """Each item with its result or `Fault`. The caller may add to `waiting` meanwhile; a job of None is skipped."""
+        """Each item with its result or `Fault`. The caller may add to `waiting` meanwhile; a job of None is skipped.
+
+        A job whose worker dies, perhaps killed from outside, gets one more try. For `delay` seconds no further worker
+        is started, since starting one takes longer than short work does.
+        """
         finished, running = queue.SimpleQueue[Future[Any]](), dict[Future[Any], Item]()
+        retried, start = list[Item](), time.monotonic()
         while waiting or running:
-            self.pool.widen(int(min(width, len(waiting) + len(running))))
+            left = start + delay - time.monotonic()
+            self.pool.widen(int(min(1 if left > 0 else width, len(waiting) + len(running))))
             while waiting and len(running) < min(width, self.pool.width):
                 if work := job(item := waiting.popleft()):
                     future = self.pool.submit(work, partial(progress, item))
                     running[future] = item
                     future.add_done_callback(finished.put)
-            if running:
-                future = finished.get()
-                yield running.pop(future), future.result()
+            if not running:
+                continue
+            try:
+                future = finished.get(timeout=left if left > 0 else None)
+            except queue.Empty:
+                continue
+            item, result = running.pop(future), future.result()
+            if isinstance(result, Fault) and result.kind == "died" and item not in retried:
+                self._say(f"A worker stopped, and its job is tried again: {result.cause}")
+                retried.append(item)
+                waiting.appendleft(item)
+            else:
+                yield item, result

@@ -30,7 +30,6 @@ class Assignment:
     cohort: Cohort
     multiply_adds: float
     """In the forward passes of one entrant's training."""
-    attempt: int = 1
 
     @property
     def work(self) -> float:
@@ -62,7 +61,8 @@ def group(
     for members in batches.values():
         first = next(iter(members.values()))
         name, training = first.setting_name, first.setting.training
-        outline = survey.outline(first)
+        outlines = list(map(survey.outline, members.values()))
+        multiply_adds = max(each.multiply_adds for each in outlines)
         # A fixed order makes results independent of the recipe's order, and puts the rank family side by side.
         order = sorted(members.items(), key=lambda item: _place(item[1], survey))
         images = survey.sizes[name].train * training.epochs
@@ -70,10 +70,11 @@ def group(
             Entrant(key, t.contender.operator, t.setting.training.learning_rate, survey.outline(t).pooled * images)
             for key, t in order
         )
-        cohort = Cohort(first.setting, survey.data[name], first.seed, first.fold, entrants, not outline.unstackable)
-        whole = Assignment(cohort, max(outline.multiply_adds, 1) * images)
-        assignments += whole.divided(math.ceil(len(entrants) / _room(plan, outline, training.batch_size, device)))
-        if outline.multiply_adds * training.batch_size >= _WORTH_THREADS:
+        cohort = Cohort(first.setting, survey.data[name], first.seed, first.fold, entrants, not outlines[0].unstackable)
+        whole = Assignment(cohort, max(multiply_adds, 1) * images)
+        room = min(_room(plan, each, training.batch_size, device) for each in outlines)
+        assignments += whole.divided(math.ceil(len(entrants) / room))
+        if multiply_adds * training.batch_size >= _WORTH_THREADS:
             wide.update(members)
     assignments.sort(key=lambda each: -each.work)
 

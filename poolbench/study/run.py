@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from importlib import metadata
+from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +58,7 @@ def run_document(document: Document, out: Path | None, folder: Path, options: Op
     try:
         from poolbench.study.conduct import conduct
 
-        report = conduct(document, store, options, progress, first)
+        report = conduct(document, store, options, progress, first, _load_drawing if out else lambda: None)
     except Interrupted as stop:
         _write(stop.report, out, store)
         raise
@@ -66,6 +66,11 @@ def run_document(document: Document, out: Path | None, folder: Path, options: Op
         first.stop()
     _write(report, out, store)
     return report
+
+
+def _load_drawing() -> None:
+    for module in ("poolbench.render.html", "matplotlib.backends.backend_svg"):
+        import_module(module)
 
 
 def _write(report: Report, out: Path | None, store: Store) -> None:

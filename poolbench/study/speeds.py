@@ -50,7 +50,7 @@ def time_operators(
     operators = deque(operator for entry in entries for operator in configure(registry, entry, params))
     rows: list[dict[str, Any]] = []
     with closing(LocalPool(devices)) as pool:
-        dispatcher = Dispatcher(pool, registry.local, Execution().timeout)
+        dispatcher = Dispatcher(pool, registry.local, Execution().timeout, say=lambda message: None)
         for operator, found in dispatcher.results(
             operators, lambda each: dispatcher.job(partial(_time, each, geometry, shape))
         ):

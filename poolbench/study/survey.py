@@ -18,7 +18,7 @@ from poolbench.files import digest
 from poolbench.recipe.plan import Contender, Plan, Trial
 from poolbench.recipe.sections import Setting
 from poolbench.results.store import Store
-from poolbench.study.dispatch import Dispatcher
+from poolbench.study.dispatch import START_SECONDS, Dispatcher
 from poolbench.study.keys import Keys, engine_version
 from poolbench.workers.process import Fault
 
@@ -58,11 +58,12 @@ class Surveyor:
     def survey(self) -> Survey:
         self._load_data()
         usable = {name: setting for name, setting in self.plan.settings.items() if name in self.found.data}
-        self._outline(usable)
         splits: dict[str, Sizes] = {}
         for name, setting in usable.items():
             with self._at("split" if "split" in self.plan.document.values else "dataset"):
                 self.found.sizes[name] = self._split(setting, self.found.data[name], splits)
+        self._outline(usable)  # last, since its worker is starting meanwhile
+        for name, setting in usable.items():
             self._check_names(name, setting)
             self._check_networks(name, setting)
         return self.found
@@ -107,13 +108,9 @@ class Surveyor:
             waiting,
             lambda key: self.dispatcher.job(partial(probe, blueprints[key])),
             width=len(settings) * len(self.plan.study.seeds),  # start no more workers than training will use
+            delay=START_SECONDS,
         )
-        retried = set()
         for key, result in results:
-            if isinstance(result, Fault) and result.kind == "died" and key not in retried:
-                retried.add(key)
-                waiting.append(key)
-                continue
             outlines[key] = Outline(fault=result.cause) if isinstance(result, Fault) else result
             if not (outlines[key].fault or outlines[key].problem):
                 self.found.fresh[key] = outlines[key]

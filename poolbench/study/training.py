@@ -12,11 +12,13 @@ from poolbench.recipe.sections import Execution
 from poolbench.render.progress import Progress
 from poolbench.results.outcome import Outcome
 from poolbench.results.store import Store
-from poolbench.study.dispatch import Dispatcher
+from poolbench.study.dispatch import START_SECONDS, Dispatcher
 from poolbench.study.grouping import Assignment
 from poolbench.workers.process import Fault, Job
 
 _COMPILE_SECONDS = 1800
+_SHORT_WORK = 1.5e10
+"""Multiply-adds that one core trains in about the time that another worker takes to start."""
 
 
 def _train_here(cohort: Cohort, keeping: Keeping, context: Context) -> list[Trained]:
@@ -63,7 +65,8 @@ class Trainer:
         def advance(assignment: Assignment, done: float) -> None:
             progress.advance(assignment.cohort.key, done * assignment.work)
 
-        for assignment, result in dispatcher.results(waiting, job, advance):
+        delay = START_SECONDS * (sum(each.work for each in assignments) < _SHORT_WORK)
+        for assignment, result in dispatcher.results(waiting, job, advance, delay=delay):
             cohort = assignment.cohort
             if isinstance(result, Fault) and (again := _retries(assignment, result)):
                 progress.say(
@@ -96,7 +99,5 @@ class Trainer:
 
 def _retries(assignment: Assignment, fault: Fault) -> list[Assignment]:
     """What to try next; nothing once the fault is known to be one trial's own."""
-    if fault.kind == "died" and assignment.attempt == 1:  # perhaps killed from outside: go on unchanged
-        return [replace(assignment, attempt=2)]
     size = len(assignment.cohort.entrants)
     return assignment.divided(2 if fault.kind == "memory" else size) if size > 1 else []

@@ -61,7 +61,9 @@ def main() -> None:
     threading.Thread(target=_receive, args=[os.fdopen(os.dup(0), "rb"), jobs], daemon=True).start()
 
     gc.disable()  # collecting during the imports only costs time
-    from poolbench.engine import devices
+    import sklearn.model_selection  # noqa: F401  (now, while the driver too is importing)
+
+    from poolbench.engine import devices, loop  # noqa: F401
     from poolbench.engine.cohort import Context
 
     gc.freeze()
