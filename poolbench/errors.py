@@ -12,6 +12,10 @@ class InputError(ValueError):
         return "\n".join(self.args)
 
 
+class CaptureError(Exception):
+    """A training step could not be captured as a CUDA graph. Its process is not used again."""
+
+
 class StorageError(OSError):
     """A result could not be written."""
 

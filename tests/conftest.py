@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import settings
+from torch.utils._pytree import tree_leaves
 from typer.testing import CliRunner
 
 import poolbench
 from poolbench.analysis.leaderboard import analyse
 from poolbench.cli import app
 from poolbench.engine.cohort import Context
+from poolbench.engine.devices import set_up
 from poolbench.errors import StorageError
 from poolbench.results.report import Report
 from poolbench.workers.serve import fault_of
@@ -33,6 +35,14 @@ def _own_folders(tmp_path, monkeypatch):
     for name, module in list(sys.modules.items()):  # what this test's plugins imported
         if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(tmp_path)):
             del sys.modules[name]
+
+
+@pytest.fixture
+def kernels_everywhere(monkeypatch):
+    """Even on maps so small that they do not repay it."""
+    monkeypatch.setattr("poolbench.plugin.reducing._WORTH_A_KERNEL", 0)
+    for name in ("winograd._LEAST_CHANNELS", "winograd._LEAST_TILES", "narrow_conv._LEAST_MULTIPLY_ADDS"):
+        monkeypatch.setattr(f"poolbench.engine.{name}", 0)
 
 
 @pytest.fixture
@@ -94,9 +104,9 @@ def trained(monkeypatch):
 
         def run(self, job, device, progress):
             call = pickle.loads(job.call)
-            cohorts.extend(each for each in call.args if hasattr(each, "entrants"))
+            cohorts.extend(each for each in tree_leaves(call.args) if hasattr(each, "entrants"))
             try:
-                return call(Context(torch.device(device), progress))
+                return call(Context(torch.device(device) if device == "cpu" else set_up(device), progress))
             except StorageError:
                 raise
             except Exception as error:
@@ -107,7 +117,7 @@ def trained(monkeypatch):
 
     for module in ("study.run", "workers.pool"):
         monkeypatch.setattr(f"poolbench.{module}.Worker", Inline)
-    monkeypatch.setattr("poolbench.engine.devices.choose", lambda wanted: ["cpu"])
+    monkeypatch.setattr("poolbench.engine.devices.choose", lambda wanted: ["cuda:0" if wanted == "cuda" else "cpu"])
     return cohorts
 
 

@@ -1,4 +1,4 @@
-"""A network that learns CIFAR-10 in few epochs, after Jordan 2024, "94% on CIFAR-10 in 3.29 Seconds on a Single GPU"."""
+"""A network that learns in few epochs, after Jordan 2024, "94% on CIFAR-10 in 3.29 Seconds on a Single GPU"."""
 
 import math
 from collections import OrderedDict
@@ -67,7 +67,7 @@ class PassingConv(nn.LazyConv2d):
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
-        if self.in_channels and not self.has_uninitialized_params():  # type: ignore[misc]
+        if self.in_channels and not self.has_uninitialized_params():
             nn.init.dirac_(self.weight.data[: self.in_channels])
 
 
@@ -80,10 +80,10 @@ class ShiftNorm(nn.LazyBatchNorm2d):
         super().__init__(momentum=_MOMENTUM, affine=False)
         self.shift = nn.UninitializedParameter()
 
-    def initialize_parameters(self, x: Tensor) -> None:  # type: ignore[override]
-        super().initialize_parameters(x)
-        self.shift.materialize(x.shape[1:2])
+    def initialize_parameters(self, x: Tensor) -> None:
+        self.shift.materialize(x.shape[1:2])  # first: torch resets the statistics only once nothing else is lazy
         nn.init.zeros_(self.shift)
+        super().initialize_parameters(x)
 
     def forward(self, x: Tensor) -> Tensor:
         scale, shift = torch.ones_like(self.shift), _SHIFT_GAIN * self.shift

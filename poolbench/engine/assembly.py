@@ -98,7 +98,7 @@ class Network:
     def reseed(self, *names: object) -> None:
         for name, site in self.sites().items():
             if isinstance(site.operator, OwnStream):
-                site.operator.position = stream(*names, name)
+                site.operator.reseed(stream(*names, name))
 
 
 def assemble(blueprint: Blueprint, seed: int) -> Network:

@@ -32,6 +32,8 @@ class Cohort:
     entrants: tuple[Entrant, ...]
     stackable: bool = True
     compile: bool = False
+    capture: bool = True
+    """On a GPU."""
     threads: int = 1
 
     @property

@@ -14,8 +14,8 @@ from poolbench.engine.streams import OwnStream
 from poolbench.kernels.launching import has_triton
 from poolbench.plugin.reducing import ReducingPool
 
-_LONG_ON_A_GPU = 3e13
-"""Multiply-adds in a cohort's forward passes."""
+_LONG_ON_A_GPU = 1e15
+"""Multiply-adds in a cohort's forward passes: by estimate, a minute of training on a large GPU."""
 _LONG_ON_A_CPU = 3e9
 """Values pooled over a training: about 10 epochs of LeNet-5 on CIFAR-10."""
 _CONVOLUTION_BOUND = 500
@@ -47,6 +47,6 @@ def compiled(model: nn.Module, networks: Sequence[Network]) -> nn.Module:
     for module in model.modules():
         has_kernels = isinstance(module, ReducingPool | Operators) and own_code.isdisjoint(module.modules())
         if has_kernels or isinstance(module, OwnStream):
-            module.forward = torch.compiler.disable(module.forward)  # type: ignore[method-assign]
+            module.forward = torch.compiler.disable(module.forward)
     assert isinstance(fast, nn.Module)
     return fast

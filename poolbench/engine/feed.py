@@ -17,6 +17,7 @@ _CHUNK_VALUES = 2**20
 """Images are gathered, converted and augmented this many values at a time, rather than batch by batch."""
 _STATISTICS_VALUES = 2**28
 _EVALUATION_VALUES = 2**17
+_GPU_SCALE = 16
 
 
 class Feed:
@@ -31,8 +32,9 @@ class Feed:
             self._images = self._images.to(device)
         size, batch = setting.architecture.input_size, setting.training.batch_size
         values = data.shape[2] * max((size or 0) ** 2, data.shape[0] * data.shape[1])
-        self._chunk = batch * max(_CHUNK_VALUES // (batch * values), 1)
-        self._evaluation_batch = max(batch, _EVALUATION_VALUES * (8 if device.type == "cuda" else 1) // values)
+        scale = _GPU_SCALE if device.type == "cuda" else 1
+        self._chunk = batch * max(_CHUNK_VALUES * scale // (batch * values), 1)
+        self._evaluation_batch = max(batch, _EVALUATION_VALUES * scale // values)
         self._mean, self._deviation = self._statistics()
         self._class_weights = torch.tensor(self._weigh(data), dtype=self.dtype, device=device)
         count = len(self.parts.train)

@@ -1,23 +1,26 @@
 """The one training loop."""
 
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from poolbench.engine import checkpoint
+from poolbench.engine import capture, checkpoint
 from poolbench.engine.assembly import Blueprint, assemble
 from poolbench.engine.cohort import Cohort, Context, Entrant, Keeping
 from poolbench.engine.feed import Feed
 from poolbench.engine.member import Member
 from poolbench.engine.scoring import score
-from poolbench.engine.streams import seed_everything, stream
 from poolbench.engine.team import Team
+from poolbench.engine.turns import take_turns
 from poolbench.results.outcome import Outcome
 
 _TALLY_STEPS = 64
+_TURN_STEPS = 16
+_Figures = dict[str, list[float]]
 
 
 class Trained(NamedTuple):
@@ -25,8 +28,13 @@ class Trained(NamedTuple):
     weights: bytes | None = None
 
 
-def train(cohort: Cohort, keeping: Keeping, context: Context) -> list[Trained]:
-    """Train and test each of a cohort's trials."""
+def train(cohorts: Sequence[Cohort], keepings: Sequence[Keeping], context: Context) -> list[list[Trained]]:
+    """Train and test the trials of some cohorts, side by side. No cohort's numbers depend on its company."""
+    trainings = [_train(*pair, context, len(cohorts)) for pair in zip(cohorts, keepings, strict=True)]
+    return take_turns(trainings, context.device)
+
+
+def _train(cohort: Cohort, keeping: Keeping, context: Context, company: int) -> Generator[None, None, list[Trained]]:
     torch.set_num_threads(cohort.threads)
     feed = Feed(cohort.setting, cohort.data, cohort.seed, cohort.fold, context.device)
     members = [enlist(cohort, entrant, context.device, feed.dtype) for entrant in cohort.entrants]
@@ -36,13 +44,13 @@ def train(cohort: Cohort, keeping: Keeping, context: Context) -> list[Trained]:
 
     while running := [member for member in members if member.is_running]:
         if team is None or team.members != running:
-            team = Team(running, cohort.stackable, cohort.compile)
+            team = _team(running, cohort, feed, context.device)
         epoch, started = len(running[0].course.history), time.monotonic()
-        _reseed(team, context.device, cohort.seed, cohort.fold, epoch)
-        figures = _epoch(team, feed, epoch, lambda done: context.tick(done / epochs))
+        team.reseed(cohort.seed, cohort.fold, epoch)
+        figures = yield from _epoch(team, feed, epoch, lambda done: context.tick(done / epochs))
         now = time.monotonic()
         for number, member in enumerate(running):
-            member.course.seconds += (now - started) / len(running)
+            member.course.seconds += (now - started) / len(running) / company
             member.end_epoch({name: values[number] for name, values in figures.items()})
         if keeping.checkpoint and (now - saved) + (now - started) >= keeping.checkpoint_seconds:
             checkpoint.save(keeping.checkpoint, members)
@@ -52,7 +60,7 @@ def train(cohort: Cohort, keeping: Keeping, context: Context) -> list[Trained]:
     if finished := [member for member in members if not member.course.diverged]:
         tested = [member.restore_best() for member in finished]
         team = team if team and team.members == finished else Team(finished, cohort.stackable)
-        _reseed(team, context.device, cohort.seed, cohort.fold, "test")
+        team.reseed(cohort.seed, cohort.fold, "test")
         operators = [e.operator for e, member in zip(cohort.entrants, members, strict=True) if member in finished]
         for member, epoch, outcome in zip(finished, tested, score(team, operators, feed, cohort, context), strict=True):
             outcomes[member] = outcome.model_copy(update={"history": member.course.history, "tested_epoch": epoch})
@@ -70,7 +78,18 @@ def enlist(cohort: Cohort, entrant: Entrant, device: torch.device, dtype: torch.
     return Member(network, cohort.setting.training.model_copy(update={"learning_rate": entrant.learning_rate}))
 
 
-def _epoch(team: Team, feed: Feed, epoch: int, tick: Callable[[float], None]) -> dict[str, list[float]]:
+def _team(members: list[Member], cohort: Cohort, feed: Feed, device: torch.device) -> Team:
+    team = Team(members, cohort.stackable, cohort.compile)
+    if cohort.capture and capture.can_capture(device):
+        team.start_epoch(0)
+        images, targets = next(feed.training(0))
+        if len(images) == cohort.setting.training.batch_size and (reason := team.capture((images, targets))):
+            names = ", ".join(sorted({entrant.operator.name for entrant in cohort.entrants}))
+            print(f"The cohort of {names} runs without a CUDA graph: {reason}", file=sys.stderr)
+    return team
+
+
+def _epoch(team: Team, feed: Feed, epoch: int, tick: Callable[[float], None]) -> Generator[None, None, _Figures]:
     """Train for one epoch and validate. Returns each figure for each member."""
     team.start_epoch(epoch * feed.steps)
     totals, scores, targets = [], [], []
@@ -83,6 +102,8 @@ def _epoch(team: Team, feed: Feed, epoch: int, tick: Callable[[float], None]) ->
             totals.append(_tally(torch.cat(scores, 1), torch.cat(targets).argmax(1)))
             scores, targets = [], []
         tick(epoch + step / feed.steps)
+        if step % _TURN_STEPS == 0 or step == feed.steps:
+            yield
     loss, accuracy = (torch.stack(totals).sum(0) / len(feed.parts.train)).tolist()
     figures = {"train_loss": loss, "train_accuracy": accuracy}
     if count := len(feed.parts.validation):
@@ -96,12 +117,6 @@ def _tally(scores: Tensor, labels: Tensor) -> Tensor:
     """2×M: the summed loss, and the number of right answers."""
     loss = -scores.gather(2, labels.expand(len(scores), -1)[..., None]).sum((1, 2), dtype=torch.float64)
     return torch.stack([loss, (scores.argmax(2) == labels).sum(1)])
-
-
-def _reseed(team: Team, device: torch.device, *names: object) -> None:
-    seed_everything(stream(*names, "layers"), device)
-    for member in team.members:
-        member.network.reseed(*names)
 
 
 def _diverged(member: Member) -> Outcome:

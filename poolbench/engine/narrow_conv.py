@@ -35,13 +35,16 @@ class _Convolution(torch.autograd.Function):
     def backward(context: Any, dy: Tensor) -> tuple[Tensor, Tensor, Tensor | None, None]:
         (x, weight), dy = context.saved_tensors, dy.contiguous(memory_format=torch.channels_last)
         (_, channels, height, width), groups = weight.shape, x.shape[1] // weight.shape[1]
-        tall = weight.unflatten(0, (groups, -1)).permute(0, 4, 2, 3, 1).flip(3).flatten(0, 2).mT[..., None]
+        tall = weight.unflatten(0, (groups, -1)).permute(0, 4, 2, 3, 1).flip(3).flatten(0, 2).contiguous()
+        # With any other stride on the axis of length 1, torch's grouped convolution misreads the filter.
+        tall = tall.view(len(tall), height, 1, -1).permute(0, 3, 1, 2)
         parts = F.conv2d(dy, tall, padding=(height - 1, 0), groups=groups).permute(0, 2, 3, 1).contiguous()
         dx = x.new_empty(len(x), *x.shape[2:], groups, channels)
         launch(_add_columns, (x.shape[2], x.shape[3]), (parts.unflatten(3, (groups, width, channels)), dx))
         wanted = [False, True, False]
         slope = torch.ops.aten.convolution_backward(dy, x, weight, None, [1], [0], [1], False, [0], groups, wanted)[1]
-        return dx.flatten(3).permute(0, 3, 1, 2), slope, dy.sum((0, 2, 3)) if context.needs_input_grad[2] else None, None
+        shift = dy.sum((0, 2, 3)) if context.needs_input_grad[2] else None
+        return dx.flatten(3).permute(0, 3, 1, 2), slope, shift, None
 
 
 def pays(x: Tensor, weight: Tensor) -> bool:

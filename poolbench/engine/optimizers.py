@@ -32,12 +32,22 @@ _SGD: dict[str, Any] = {"dampening": 0, "maximize": False, "fused": True}
 
 def _adam(rows: Rows, training: Training, decay: float) -> None:
     first, second = rows.moments
-    options = _ADAM | {"lr": rows.rate, "weight_decay": decay, "decoupled_weight_decay": training.optimizer == "adamw"}
-    adam([rows.weights], [rows.gradients], [first], [second], [], [rows.steps], **options)
+    options: dict[str, Any] = _ADAM | {"decoupled_weight_decay": training.optimizer == "adamw"}
+    adam(
+        [rows.weights],
+        [rows.gradients],
+        [first],
+        [second],
+        [],
+        [rows.steps],
+        lr=rows.rate,
+        weight_decay=decay,
+        **options,
+    )
 
 
 def _sgd(rows: Rows, training: Training, decay: float) -> None:
-    options = _SGD | {"lr": rows.rate, "momentum": training.momentum, "nesterov": training.nesterov}
+    options: dict[str, Any] = _SGD | {"lr": rows.rate, "momentum": training.momentum, "nesterov": training.nesterov}
     sgd([rows.weights], [rows.gradients], list(rows.moments), weight_decay=decay, **options)
 
 

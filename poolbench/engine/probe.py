@@ -33,6 +33,8 @@ class Outline(BaseModel):
     multiply_adds: int = 0
     unstackable: str | None = None
     """Why its trials train one at a time."""
+    uncapturable: str | None = None
+    """Why its step cannot be a CUDA graph, as far as a CPU shows."""
     function: str | None = None
     """Equal for operators that are known to compute the same."""
     pooled: int = 0
@@ -44,7 +46,7 @@ class Outline(BaseModel):
         return tuple(swap.after for swap in self.swaps)
 
 
-def probe(blueprint: Blueprint, context: Context) -> Outline:
+def probe(blueprint: Blueprint, context: Context, for_gpu: bool = False) -> Outline:
     torch.set_num_threads(1)
     try:
         network = assemble(blueprint, seed=0)
@@ -70,6 +72,10 @@ def probe(blueprint: Blueprint, context: Context) -> Outline:
         _check_stacking(network, blueprint, images, expected)
     except Exception as error:  # whatever tracing makes of a plugin's code, it can still train alone
         outline.unstackable = describe(error).partition("\n")[0]
+    if for_gpu:
+        team = Team([Member(assemble(blueprint, seed=0), Training())], stackable=not outline.unstackable)
+        team.start_epoch(0)
+        outline.uncapturable = team.obstacle(images, torch.full((len(images), blueprint.classes), 1.0))
     return outline
 
 

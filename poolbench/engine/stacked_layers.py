@@ -19,7 +19,7 @@ _PADDINGS: dict[object, int] = {(0, 0): 0, "valid": 0, (1, 1): 1, "same": 1}
 
 def precision(x: Tensor, mixed: bool) -> torch.autocast:
     """bfloat16 needs no loss scaling, which would tie the members' steps together."""
-    return torch.autocast("cuda" if x.is_cuda else "cpu", torch.bfloat16 if mixed else None, enabled=mixed)
+    return torch.autocast("cuda" if x.is_cuda else "cpu", torch.bfloat16 if mixed else None, mixed, cache_enabled=False)
 
 
 def join(parts: Sequence[Tensor]) -> Tensor:

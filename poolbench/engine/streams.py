@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import numpy as np
 import torch
@@ -32,15 +32,23 @@ def seed_everything(seed: int, device: torch.device) -> None:
 
 
 @contextmanager
-def borrowed(seed: int, device: torch.device | None = None) -> Iterator[None]:
-    """Draw from the stream `seed` in the block, and leave torch's own stream as it was."""
-    source = default_generator(device) if device else torch.default_generator
-    state = source.get_state()
-    source.manual_seed(seed)
-    try:
+def drawing_from(source: torch.Generator) -> Iterator[None]:
+    """In the block, torch's default generator on that device continues `source`. This may be captured in a graph."""
+    default = default_generator(source.device)
+    with ExitStack() as after:
+        if source.device.type == "cuda":
+            after.callback(default.graphsafe_set_state, default.graphsafe_get_state())
+            default.graphsafe_set_state(source)
+        else:
+            after.callback(default.set_state, default.get_state())
+            after.callback(lambda: source.set_state(default.get_state()))
+            default.set_state(source.get_state())
         yield
-    finally:
-        source.set_state(state)
+
+
+def borrowed(seed: int) -> AbstractContextManager[None]:
+    """Draw from the stream `seed` in the block, and leave torch's own stream on the CPU as it was."""
+    return drawing_from(torch.Generator().manual_seed(seed))
 
 
 class OwnStream(nn.Module):
@@ -48,10 +56,20 @@ class OwnStream(nn.Module):
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
-        self.module, self.position = module, 0
+        self.module, self._seed = module, 0
+        self._sources: dict[bool, torch.Generator] = {}
+
+    def source(self, device: torch.device) -> torch.Generator:
+        if (on_gpu := device.type == "cuda") not in self._sources:
+            self._sources[on_gpu] = torch.Generator(device if on_gpu else "cpu").manual_seed(self._seed)
+        return self._sources[on_gpu]
+
+    def reseed(self, seed: int) -> None:
+        self._seed = seed
+        for source in self._sources.values():
+            source.manual_seed(seed)
 
     def forward(self, x: Tensor) -> Tensor:
-        self.position += 1
-        with borrowed(self.position, x.device):
+        with drawing_from(self.source(x.device)):
             pooled: Tensor = self.module(x)
         return pooled

@@ -1,15 +1,19 @@
 """The members of a cohort that are still running, as one model with one training step."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from poolbench.engine.capture import Step, Undo, capture
 from poolbench.engine.compilation import compiled
 from poolbench.engine.member import Member
+from poolbench.engine.obstacles import obstacle
 from poolbench.engine.optimizers import Optimizer
 from poolbench.engine.stacked_layers import precision
 from poolbench.engine.stacking import Alone, Stack
+from poolbench.engine.streams import OwnStream, seed_everything, stream
 from poolbench.engine.table import Table
 
 
@@ -25,6 +29,8 @@ class Team:
         models = [member.network.model for member in members]
         like = next(models[0].parameters())
         layers, operators = zip(*(member.network.parameters() for member in members), strict=True)
+        self._device = like.device
+        self._replay: Step | None = None
         self._layers, own = Table(layers, like, channels_last=stackable), Table(operators, like)
         self._model: nn.Module = Stack(models, self._layers) if stackable else Alone(*models)
         self._fast = compiled(self._model, [member.network for member in members]) if compile else self._model
@@ -54,10 +60,40 @@ class Team:
     def step(self, images: Tensor, targets: Tensor) -> Tensor:
         """Update every member on one batch, without waiting for the device, and return the M×N×K log-probabilities.
 
-        `targets` is N×K: each image's weight in the loss, at its class.
+        `targets` is N×K: each class's weight in each image's loss.
         """
-        # A short last batch runs uncompiled, which saves a compilation.
-        scores = self.scores(images, self._fast if len(images) == self._training.batch_size else self._model)
+        if len(images) != self._training.batch_size:  # a short last batch is not worth a compilation or a graph
+            return self._update(self._model, images, targets)
+        return self._replay(images, targets) if self._replay else self._update(self._fast, images, targets)
+
+    def obstacle(self, images: Tensor, targets: Tensor) -> str | None:
+        """Why a step cannot be captured as a graph, if it cannot. Finding out trains for two steps."""
+        step = partial(self._update, self._model, images, targets)
+        step()
+        return obstacle(step, [member.network.model for member in self.members], self._device)
+
+    def capture(self, batch: tuple[Tensor, Tensor]) -> str | None:
+        """Make `step` replay a graph, or say why it cannot. This moves the random streams, and nothing else."""
+        modules = [module for member in self.members for module in member.network.model.modules()]
+        undo = Undo([each for optimizer in self._optimizers for each in optimizer.state], modules)
+
+        def restart() -> None:
+            undo()
+            self.reseed("capture")
+
+        if not (reason := self.obstacle(*batch)):
+            sources = [each.source(self._device) for each in modules if isinstance(each, OwnStream)]
+            self._replay = capture(partial(self._update, self._fast), batch, sources, restart)
+        undo()
+        return reason
+
+    def reseed(self, *names: object) -> None:
+        seed_everything(stream(*names, "layers"), self._device)
+        for member in self.members:
+            member.network.reseed(*names)
+
+    def _update(self, model: nn.Module, images: Tensor, targets: Tensor) -> Tensor:
+        scores = self.scores(images, model)
         loss = (scores * (targets / -len(images))).sum()  # one member's NaN here does not reach another's gradient
         torch._foreach_copy_(self._gradients, torch.autograd.grad(loss, self._leaves, materialize_grads=True))
         if self._penalty:

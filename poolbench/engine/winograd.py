@@ -73,7 +73,7 @@ def _grid(x: Tensor) -> tuple[int, int]:
 
 
 def _by_image(planes: Tensor, grid: tuple[int, int]) -> Tensor:
-    return planes.unflatten(1, (-1, *grid)).movedim(0, 3)
+    return torch.unflatten(planes, 1, (-1, *grid)).movedim(0, 3)
 
 
 def _planes(x: Tensor, grid: tuple[int, int], matrix: Matrix, padding: int = 0) -> Tensor:

@@ -1,4 +1,4 @@
-"""A program as machine code, with the channels in vector registers. It needs no C++ compiler, and takes milliseconds."""
+"""A program as machine code, with the channels in vector registers. This needs no C++ compiler."""
 
 import ctypes
 import itertools

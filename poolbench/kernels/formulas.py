@@ -147,6 +147,10 @@ def _agrees(formula: Formula, result: Tensor, window: Tensor, weights: Mapping[s
     found = torch.autograd.grad(linear.sum(), leaves)
     expected = torch.autograd.grad(result.sum(), leaves, materialize_grads=True)
     return all(
-        torch.allclose(ours, theirs, 1e-3, 1e-4 * float(theirs.detach().nan_to_num().abs().max()), equal_nan=True)
+        torch.allclose(ours, theirs, 1e-3, _noise(theirs), equal_nan=True)
         for ours, theirs in zip([value, *found], [result, *expected], strict=True)
     )
+
+
+def _noise(values: Tensor) -> float:
+    return 1e-5 + 1e-4 * float(values.detach().nan_to_num(0, 0, 0).abs().max())

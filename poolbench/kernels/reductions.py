@@ -1,4 +1,4 @@
-"""torch's operations along one axis, on a list of terms, by ATen's names. Each returns a list for each of its results."""
+"""torch's operations along one axis, on a list of terms, by ATen's names. Each returns a list for each result."""
 
 import itertools
 from collections.abc import Callable

@@ -6,7 +6,10 @@ Each rule has torch's gradient, also at ties and corners. Truths and whole numbe
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, Union
+
+import torch
 
 from poolbench.kernels.values import Number, Value, where
 
@@ -15,6 +18,13 @@ Source = tuple[Operand, Callable[[Value], Value]]
 """An input, and what turns the term's gradient into that input's."""
 
 _births = itertools.count()
+
+
+@cache
+def _slope_at_a_bound(is_tensor: bool) -> float:
+    """Of `clamp`. It differs between versions of torch, so torch is asked."""
+    x = torch.zeros((), requires_grad=True)
+    return torch.autograd.grad(x.clamp(min=x.detach()) if is_tensor else x.clamp(min=0), x)[0].item()
 
 
 class Term:
@@ -147,8 +157,19 @@ def extreme(terms: Sequence[Term], largest: bool) -> Term:
 
 
 def _clamp(x: Term, low: Term | None = None, high: Term | None = None) -> Term:
-    x = x if low is None else choose(x.value < low.value, low, x)
-    return x if high is None else choose(x.value > high.value, high, x)
+    x = x if low is None else _bounded(x, low, x.value < low.value)
+    return x if high is None else _bounded(x, high, x.value > high.value)
+
+
+def _bounded(x: Term, bound: Term, beyond: Value) -> Term:
+    def own(g: Value) -> Value:
+        return where(x.value.equals(bound.value), g * _slope_at_a_bound(bound.value.constant is None), g)
+
+    return Term(
+        where(beyond, bound.value, x.value),
+        (x, lambda g: where(beyond, 0, own(g))),
+        (bound, lambda g: where(beyond, g, g - own(g))),
+    )
 
 
 def _lerp(start: Term, end: Term, weight: Term) -> Term:

@@ -52,8 +52,8 @@ class Tracer(TorchDispatchMode):
     def declare(self, tensor: Tensor, scope: Scope) -> None:
         terms = np.empty(self._shape(tensor, scope), object)
         for place in np.ndindex(terms.shape):
-            terms[place] = Term(self._record.add("input", detail=len(self.inputs)), varies=tensor.requires_grad)
-            self.inputs.append(terms[place])
+            self.inputs.append(Term(self._record.add("input", detail=len(self.inputs)), varies=tensor.requires_grad))
+            terms[place] = self.inputs[-1]
         self._shadows[id(tensor)] = tensor, Shadow(terms, scope)
 
     def shadow(self, tensor: Tensor) -> Shadow:

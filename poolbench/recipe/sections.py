@@ -144,6 +144,8 @@ class Execution(Section):
 
     compile: Literal["auto"] | bool = "auto"
     """Use `torch.compile`; `auto` does where the training is long enough to repay it."""
+    capture: bool = True
+    """On a GPU, replay each training step as a CUDA graph."""
     cohort_size: int | None = Field(default=None, ge=1)
     """The most trials trained together; by default chosen from the network's size."""
     timeout: float = Field(default=900, gt=0)

@@ -41,7 +41,8 @@ def conduct(
     with ExitStack() as stack:
         pool = stack.enter_context(closing(LocalPool(devices, first)))
         dispatcher = Dispatcher(pool, plan.registry.local, execution.timeout, progress.say)
-        survey = Surveyor(plan, keys, store, dispatcher, progress.say).survey()
+        for_gpu = execution.capture and (machine.device == "cuda" or options.device.startswith("cuda"))
+        survey = Surveyor(plan, keys, store, dispatcher, progress.say, for_gpu).survey()
         document.problems.stop_if_any()
         if options.scheduler:
             pool.close()
@@ -69,7 +70,9 @@ def conduct(
             if pending:
                 threading.Thread(target=meanwhile).start()
             with progress.showing(count, stored, sum(each.work for each in pending), machine.device):
-                trainer.train(pending, dispatcher, progress, options.fail_fast)
+                timed = plan.study.metric == "seconds"
+                workers = dispatcher.pool.width if options.scheduler else len(devices)
+                trainer.train(pending, None if timed else workers, dispatcher, progress, options.fail_fast)
             if all(key in trainer.outcomes for key in trials.values()):
                 sound = {
                     (t.setting_name, t.contender) for t, key in trials.items() if trainer.outcomes[key].status == "ok"

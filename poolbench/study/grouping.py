@@ -11,14 +11,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from poolbench.engine.cohort import Cohort, Entrant
-from poolbench.engine.probe import Outline
 from poolbench.recipe.plan import Plan, Trial
 from poolbench.study.keys import Keys
 from poolbench.study.survey import Survey
 
 _MOST = {"cpu": 16, "cuda": 32}
-_VALUES_IN_A_STEP = {"cpu": 6e6, "cuda": 2e8}
-"""Past this many maps' values and weights, a cohort outgrows the CPU's cache or crowds the GPU, and gains nothing."""
+_VALUES_IN_A_STEP = {"cpu": 6e6, "cuda": 5e7}
+"""Past this many maps' values and weights, a cohort outgrows the CPU's cache or fills the GPU, and gains nothing."""
+_ABREAST = {"cpu": 1, "cuda": 8}
+"""The most cohorts that one worker trains side by side."""
+_VALUES_ABREAST = 4e8
 _WORTH_THREADS = 2e8
 """Multiply-adds in a batch."""
 
@@ -30,13 +32,15 @@ class Assignment:
     cohort: Cohort
     multiply_adds: float
     """In the forward passes of one entrant's training."""
+    values: float
+    """In one entrant's step."""
 
     @property
     def work(self) -> float:
         return self.multiply_adds * len(self.cohort.entrants)
 
     def of(self, entrants: Sequence[Entrant]) -> "Assignment":
-        return Assignment(replace(self.cohort, entrants=tuple(entrants)), self.multiply_adds)
+        return replace(self, cohort=replace(self.cohort, entrants=tuple(entrants)))
 
     def divided(self, pieces: int) -> list["Assignment"]:
         entrants = self.cohort.entrants
@@ -54,7 +58,8 @@ def group(
     for trial, key in trials.items():
         outline = survey.outline(trial)
         if not outline.fault:
-            alike = shared[trial.setting_name], trial.seed, trial.fold, outline.shapes, outline.unstackable
+            network = outline.shapes, outline.unstackable, outline.uncapturable is None
+            alike = shared[trial.setting_name], trial.seed, trial.fold, network
             batches[alike].setdefault(key, trial)  # settings with the same data can share a trial
 
     assignments, wide = list[Assignment](), set[str]()
@@ -71,9 +76,10 @@ def group(
             for key, t in order
         )
         cohort = Cohort(first.setting, survey.data[name], first.seed, first.fold, entrants, not outlines[0].unstackable)
-        whole = Assignment(cohort, max(multiply_adds, 1) * images)
-        room = min(_room(plan, each, training.batch_size, device) for each in outlines)
-        assignments += whole.divided(math.ceil(len(entrants) / room))
+        cohort = replace(cohort, capture=plan.study.execution.capture and not outlines[0].uncapturable)
+        values = max(each.values * training.batch_size + each.weights for each in outlines)
+        whole = Assignment(cohort, max(multiply_adds, 1) * images, values)
+        assignments += whole.divided(math.ceil(len(entrants) / _room(plan, whole, device)))
         if multiply_adds * training.batch_size >= _WORTH_THREADS:
             wide.update(members)
     assignments.sort(key=lambda each: -each.work)
@@ -87,13 +93,31 @@ def group(
     ]
 
 
+def convoys(assignments: Sequence[Assignment], device: str, workers: int) -> list[list[Assignment]]:
+    """Cohorts that one worker trains side by side, since one small cohort leaves most of a GPU idle.
+
+    A compiled cohort goes alone, because compiling one drops the code of another.
+    """
+    rounds = workers * math.ceil(len(assignments) / workers / _ABREAST[device])
+    found: list[list[Assignment]] = []
+    for assignment in assignments:
+        joined = [*(found[-1] if found else []), assignment]
+        values = sum(each.values * len(each.cohort.entrants) for each in joined)
+        fits = values <= _VALUES_ABREAST and not any(each.cohort.compile for each in joined)
+        if fits and 1 < len(joined) <= math.ceil(len(assignments) / rounds):
+            found[-1] = joined
+        else:
+            found.append([assignment])
+    return found
+
+
 def _place(trial: Trial, survey: Survey) -> tuple[object, ...]:
     outline = survey.outline(trial)
     return trial.setting.training.learning_rate, outline.function is None, str(trial.contender.operator.entry())
 
 
-def _room(plan: Plan, outline: Outline, batch_size: int, device: str) -> int:
-    if outline.unstackable or plan.study.metric == "seconds":  # time is never read off a cohort
+def _room(plan: Plan, whole: Assignment, device: str) -> int:
+    if not whole.cohort.stackable or plan.study.metric == "seconds":  # time is never read off a cohort
         return 1
-    fits = int(_VALUES_IN_A_STEP[device] // (outline.values * batch_size + outline.weights))
+    fits = int(_VALUES_IN_A_STEP[device] // whole.values)
     return plan.study.execution.cohort_size or max(min(fits, _MOST[device]), 1)

@@ -53,6 +53,7 @@ class Surveyor:
     store: Store
     dispatcher: Dispatcher
     say: Callable[[str], None]
+    for_gpu: bool
     found: Survey = field(default_factory=Survey)
 
     def survey(self) -> Survey:
@@ -100,13 +101,14 @@ class Surveyor:
             for contender in self.plan.contenders:
                 blueprint = Blueprint.of(setting, contender.operator, self.found.data[name])
                 parts = map(self.keys.component, (setting.architecture, contender.operator))
-                wanted[name][contender] = key = digest([*parts, setting.pool, blueprint.shape, blueprint.classes])
+                key = digest([*parts, setting.pool, blueprint.shape, blueprint.classes, self.for_gpu])
+                wanted[name][contender] = key
                 blueprints[key] = blueprint
         outlines = {key: outline for key in blueprints if (outline := self.store.get("surveys", key, Outline))}
         waiting = deque(key for key in blueprints if key not in outlines)
         results = self.dispatcher.results(
             waiting,
-            lambda key: self.dispatcher.job(partial(probe, blueprints[key])),
+            lambda key: self.dispatcher.job(partial(probe, blueprints[key], for_gpu=self.for_gpu)),
             width=len(settings) * len(self.plan.study.seeds),  # start no more workers than training will use
             delay=START_SECONDS,
         )
@@ -146,6 +148,8 @@ class Surveyor:
                 self.found.notes[f"{setting.architecture.name} trains one trial at a time ({outline.unstackable})"] = (
                     None
                 )
+            if outline.uncapturable:
+                self.found.notes[f"{contender.label} runs without a CUDA graph ({outline.uncapturable})"] = None
         baselines = [contender for contender in outlines if contender.role == "baseline"]
         for contender, outline in outlines.items():
             if contender.role == "candidate" and outline.function:

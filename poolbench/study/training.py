@@ -13,19 +13,21 @@ from poolbench.render.progress import Progress
 from poolbench.results.outcome import Outcome
 from poolbench.results.store import Store
 from poolbench.study.dispatch import START_SECONDS, Dispatcher
-from poolbench.study.grouping import Assignment
+from poolbench.study.grouping import Assignment, convoys
 from poolbench.workers.process import Fault, Job
 
 _COMPILE_SECONDS = 1800
 _SHORT_WORK = 1.5e10
 """Multiply-adds that one core trains in about the time that another worker takes to start."""
 
+Convoy = list[Assignment]
 
-def _train_here(cohort: Cohort, keeping: Keeping, context: Context) -> list[Trained]:
+
+def _train_here(cohorts: list[Cohort], keepings: list[Keeping], context: Context) -> list[list[Trained]]:
     """A cluster's worker checkpoints only if it can see the store."""
-    if keeping.checkpoint and not keeping.checkpoint.parents[1].is_dir():
-        keeping = replace(keeping, checkpoint=None)
-    return train(cohort, keeping, context)
+    if (path := keepings[0].checkpoint) and not path.parents[1].is_dir():
+        keepings = [replace(keeping, checkpoint=None) for keeping in keepings]
+    return train(cohorts, keepings, context)
 
 
 @dataclass
@@ -47,39 +49,55 @@ class Trainer:
         left = ((each, [e for e in each.cohort.entrants if e.key not in self.outcomes]) for each in assignments)
         return [each.of(entrants) for each, entrants in left if entrants]
 
-    def train(self, assignments: list[Assignment], dispatcher: Dispatcher, progress: Progress, fail_fast: bool) -> None:
-        waiting = deque(assignments)
+    def train(
+        self,
+        pending: list[Assignment],
+        workers: int | None,
+        dispatcher: Dispatcher,
+        progress: Progress,
+        fail_fast: bool,
+    ) -> None:
+        """`workers` is how many share the convoys. With None, no cohort has company."""
+        assignments = [replace(each, cohort=replace(each.cohort, compile=self._compiles(each))) for each in pending]
+        waiting = deque(convoys(assignments, self.device, workers) if workers else ([each] for each in assignments))
 
-        def job(assignment: Assignment) -> Job | None:
-            keys = [entrant.key for entrant in assignment.cohort.entrants]
-            if self.store.has("trials", keys[0]):  # another run that shares the store may have got there first
-                self.recall(keys)
-            if all(key in self.outcomes for key in keys):
-                progress.finish(assignment.cohort.key, assignment.work, len(keys))
-                return None
-            cohort = replace(assignment.cohort, compile=self._compiles(assignment))
-            checkpoint = self.store.checkpoint(cohort.key)
-            keeping = Keeping(checkpoint, self.execution.checkpoint_seconds, self.execution.keep_weights)
-            return dispatcher.job(partial(_train_here, cohort, keeping), _COMPILE_SECONDS * cohort.compile)
+        def job(convoy: Convoy) -> Job | None:
+            for assignment in [each for each in convoy if self._is_done(each.cohort)]:
+                progress.finish(assignment.cohort.key, assignment.work, len(assignment.cohort.entrants))
+                convoy.remove(assignment)
+            cohorts, execution = [each.cohort for each in convoy], self.execution
+            keepings = [
+                Keeping(self.store.checkpoint(each.key), execution.checkpoint_seconds, execution.keep_weights)
+                for each in cohorts
+            ]
+            patience = _COMPILE_SECONDS * any(each.compile for each in cohorts)
+            return dispatcher.job(partial(_train_here, cohorts, keepings), patience) if convoy else None
 
-        def advance(assignment: Assignment, done: float) -> None:
-            progress.advance(assignment.cohort.key, done * assignment.work)
+        def advance(convoy: Convoy, done: float) -> None:
+            for assignment in convoy:
+                progress.advance(assignment.cohort.key, done * assignment.work)
 
         delay = START_SECONDS * (sum(each.work for each in assignments) < _SHORT_WORK)
-        for assignment, result in dispatcher.results(waiting, job, advance, delay=delay):
-            cohort = assignment.cohort
-            if isinstance(result, Fault) and (again := _retries(assignment, result)):
-                progress.say(
-                    f"A cohort of {len(cohort.entrants)} stopped, and is tried again as {len(again)}: {result.cause}"
-                )
-                progress.finish(cohort.key, 0, 0)
-                waiting.extendleft(reversed(again))
+        for convoy, result in dispatcher.results(waiting, job, advance, delay=delay):
+            if isinstance(result, Fault) and (retry := _retry(convoy, result)):
+                trials = sum(len(each.cohort.entrants) for each in convoy)
+                progress.say(f"A cohort of {trials} stopped, and is tried again {retry[0]}: {result.cause}")
+                for assignment in convoy:
+                    progress.finish(assignment.cohort.key, 0, 0)
+                waiting.extendleft([each] for each in reversed(retry[1]))
                 continue
-            results = [Trained(Outcome(status="failed", error=result.cause))] if isinstance(result, Fault) else result
-            self._keep(cohort, results)
-            progress.finish(cohort.key, assignment.work, len(results))
-            if fail_fast and any(each.outcome.status != "ok" for each in results):
+            results = [[Trained(Outcome(status="failed", error=result.cause))]] if isinstance(result, Fault) else result
+            for assignment, own in zip(convoy, results, strict=True):
+                self._keep(assignment.cohort, own)
+                progress.finish(assignment.cohort.key, assignment.work, len(own))
+            if fail_fast and any(each.outcome.status != "ok" for own in results for each in own):
                 return
+
+    def _is_done(self, cohort: Cohort) -> bool:
+        keys = [entrant.key for entrant in cohort.entrants]
+        if self.store.has("trials", keys[0]):  # another run that shares the store may have got there first
+            self.recall(keys)
+        return all(key in self.outcomes for key in keys)
 
     def _compiles(self, assignment: Assignment) -> bool:
         wanted, pooled = self.execution.compile, [entrant.pooled for entrant in assignment.cohort.entrants]
@@ -97,7 +115,12 @@ class Trainer:
             self.store.checkpoint(cohort.key).unlink(missing_ok=True)
 
 
-def _retries(assignment: Assignment, fault: Fault) -> list[Assignment]:
-    """What to try next; nothing once the fault is known to be one trial's own."""
-    size = len(assignment.cohort.entrants)
-    return assignment.divided(2 if fault.kind == "memory" else size) if size > 1 else []
+def _retry(convoy: Convoy, fault: Fault) -> tuple[str, list[Assignment]] | None:
+    """How to go on, and with what; None once the fault is known to be one trial's own."""
+    first, size = convoy[0], len(convoy[0].cohort.entrants)
+    if len(convoy) > 1:
+        return f"as {len(convoy)}", convoy
+    if fault.kind == "capture":
+        return "without a CUDA graph", [replace(first, cohort=replace(first.cohort, capture=False))]
+    pieces = first.divided(2 if fault.kind == "memory" else size)
+    return (f"as {len(pieces)}", pieces) if size > 1 else None

@@ -107,6 +107,7 @@ class ClusterPool:
         kinds, hardware = map(set, zip(*answers.values(), strict=True))
         if len(kinds) > 1:
             raise InputError("some workers have a GPU and some have none: choose with --device")
+        self.widen(1)
         self._terms = replace(terms, device=kinds.pop())
         return self._terms.device, "; ".join(sorted(hardware))
 

@@ -37,7 +37,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Fault:
-    kind: Literal["raised", "memory", "died", "hung"]
+    kind: Literal["raised", "memory", "capture", "died", "hung"]
     cause: str
 
 

@@ -12,7 +12,7 @@ import traceback
 from pathlib import Path
 from typing import IO, Any
 
-from poolbench.errors import StorageError, describe
+from poolbench.errors import CaptureError, StorageError, describe
 from poolbench.workers.process import Fault, Job
 
 _TICK_SECONDS = 0.25
@@ -46,6 +46,8 @@ class _Channel:
 
 
 def fault_of(error: Exception) -> Fault:
+    if isinstance(error, CaptureError):
+        return Fault("capture", str(error).partition("\n")[0])
     signs = ("out of memory", "can't allocate memory")
     if isinstance(error, MemoryError) or any(sign in str(error) for sign in signs):
         return Fault("memory", f"out of memory ({describe(error).splitlines()[0]})")

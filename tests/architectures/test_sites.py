@@ -1,10 +1,12 @@
 import pytest
+import torch
 
 from poolbench import InputError
 from poolbench.architectures.alexnet import AlexNet
 from poolbench.architectures.blocks import DeepCnn, EnhancedCnn, SimpleCnn, SkinCnn
 from poolbench.architectures.lenet import LeNet5
 from poolbench.architectures.resnet import ResNet18, ResNet50
+from poolbench.architectures.speedrun import SpeedrunCnn
 from poolbench.engine.assembly import Blueprint, assemble
 from poolbench.operators.identity import Identity
 from poolbench.operators.pyramid import Spp
@@ -32,6 +34,13 @@ def size(built):
 )
 def test_networks_have_their_published_sizes(architecture, side, classes, parameters):
     assert size(network(architecture, side, classes)) == parameters
+
+
+def test_speedrun_cnn_starts_with_fresh_statistics_and_passing_convolutions():
+    model, x = network(SpeedrunCnn()).model, torch.rand(2, 24, 5, 5)
+    norms = [module for module in model.modules() if hasattr(module, "running_var")]
+    assert [(each.running_mean.any(), (each.running_var - 1).any()) for each in norms] == [(False, False)] * 7
+    torch.testing.assert_close(model.conv1_1(x)[:, :24], x)
 
 
 def test_each_ablation_removes_what_it_names():

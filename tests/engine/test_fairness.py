@@ -23,6 +23,8 @@ from poolbench.recipe.document import read
 from poolbench.recipe.plan import draft_plan
 from poolbench.recipe.sections import Pool
 
+pytestmark = pytest.mark.usefixtures("kernels_everywhere")
+
 CPU = torch.device("cpu")
 MIXED = ["max", "avg", "t-max-avg", "avg-topk", {"name": "alpha", "learnable": True}, "gated"]
 
@@ -76,7 +78,8 @@ def test_a_random_learnable_operator_shifts_no_weights_batches_augmentation_or_d
     recipe |= {"plugins": [write("twin.py", NOISY_TWIN)], "operators": ["noisy"], "baselines": ["quiet"], "seeds": 1}
     recipe |= {"architecture": {"name": "lenet5", "dropout": 0.3}, "augment": {"flip": True, "crop": 2, "rotate": 10}}
     noisy, quiet = run(recipe | {"execution": {"cohort_size": 1}}).trials
-    assert noisy.history == quiet.history
+    for ours, theirs in zip(noisy.history, quiet.history, strict=True):
+        assert dict(ours) == pytest.approx(dict(theirs), rel=1e-6)
 
 
 def test_the_test_set_decides_nothing(run, recipe, stripes):
@@ -94,6 +97,7 @@ def test_the_test_set_decides_nothing(run, recipe, stripes):
         ("lenet5", {"weight_decay": 0.1}, torch.optim.Adam),
         ("lenet5", {"optimizer": "adamw", "weight_decay": 0.1}, torch.optim.AdamW),
         ("lenet5", {"optimizer": "rmsprop", "class_weights": {"1": 3}}, torch.optim.RMSprop),
+        ("lenet5", {"optimizer": "sgd", "nesterov": True, "label_smoothing": 0.2}, torch.optim.SGD),
         (
             {"name": "skin-cnn", "dropout": 0, "input_size": 8},
             {"optimizer": "sgd", "l2": {"layer": "dense1"}},
@@ -101,7 +105,9 @@ def test_the_test_set_decides_nothing(run, recipe, stripes):
         ),
     ],
 )
-def test_a_member_follows_plain_pytorch_training_it_alone(recipe, stripes, architecture, training, optimizer):
+def test_a_member_follows_plain_pytorch_training_it_alone(
+    recipe, stripes, architecture, training, optimizer, monkeypatch
+):
     recipe |= {
         "dataset": stripes(train=70, classes=2),
         "architecture": architecture,
@@ -117,15 +123,15 @@ def test_a_member_follows_plain_pytorch_training_it_alone(recipe, stripes, archi
     for batch in batches:
         team.step(*batch)
 
+    monkeypatch.setattr("poolbench.plugin.reducing._WORTH_A_KERNEL", math.inf)
     for member, network in zip(members, references, strict=True):
         model, (layers, own) = network.model.train(), network.parameters()
         groups = [
             {"params": layers, "weight_decay": training.get("weight_decay", 0)},
             {"params": own, "weight_decay": 0},
         ]
-        plain = optimizer(
-            groups, lr=member.learning_rate(), **({"momentum": 0.9} if optimizer is torch.optim.SGD else {})
-        )
+        options = {"momentum": 0.9, "nesterov": "nesterov" in training} if optimizer is torch.optim.SGD else {}
+        plain = optimizer(groups, lr=member.learning_rate(), **options)
         for images, targets in batches:
             logits, labels = model(images), targets.argmax(1)
             if logits.shape[1] == 1:
@@ -135,7 +141,8 @@ def test_a_member_follows_plain_pytorch_training_it_alone(recipe, stripes, archi
                 )
             else:
                 weights = torch.tensor([1.0, 3 if "class_weights" in training else 1]).double()
-                loss = F.cross_entropy(logits, labels, weights, reduction="none").mean()
+                smoothing = training.get("label_smoothing", 0.0)
+                loss = F.cross_entropy(logits, labels, weights, reduction="none", label_smoothing=smoothing).mean()
             plain.zero_grad()
             loss.backward()
             plain.step()

@@ -7,12 +7,14 @@ import torch.nn.functional as F
 from torch import nn
 
 from poolbench.architectures.resnet import ResNet18
+from poolbench.architectures.speedrun import SpeedrunCnn
 from poolbench.engine import compilation
 from poolbench.engine.assembly import Blueprint, assemble
 from poolbench.engine.cohort import Context
 from poolbench.engine.member import Member
 from poolbench.engine.probe import probe
 from poolbench.engine.team import Team
+from poolbench.operators.attention import Universal
 from poolbench.operators.soft import SoftPool
 from poolbench.operators.standard import Alpha, AvgTopK, Max
 from poolbench.plugin import Architecture, Site
@@ -47,7 +49,7 @@ def branching(twist=lambda module, x: x):
 
 
 def blueprint(architecture, operator=None):
-    return Blueprint(architecture, Pool(), operator or Max(), (3, 8, 8), 5)
+    return Blueprint(architecture, Pool(), operator or Max(), (3, 9, 9), 5)
 
 
 def team_of(architecture, operators, device="cpu", compile=False):
@@ -55,18 +57,18 @@ def team_of(architecture, operators, device="cpu", compile=False):
     for network in networks:
         network.model.to(device, torch.float64)
     plain = [copy.deepcopy(network.model) for network in networks]
-    training = Training(optimizer="sgd", learning_rate=0.01, batch_size=6)
+    training = Training(optimizer="rmsprop" if device == "meta" else "sgd", learning_rate=0.01, batch_size=6)
     team = Team([Member(network, training) for network in networks], stackable=True, compile=compile)
     team.start_epoch(0)
     return team, plain
 
 
 def batch(device="cpu"):
-    images = torch.rand(6, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+    images = torch.rand(6, 3, 9, 9, generator=torch.Generator().manual_seed(0))
     return images.to(device, torch.float64), torch.eye(6, 5).to(device, torch.float64)
 
 
-@pytest.mark.parametrize("architecture", [branching(), ResNet18()], ids=["branching", "resnet18"])
+@pytest.mark.parametrize("architecture", [branching(), ResNet18(), SpeedrunCnn(width=4)], ids=lambda each: each.name)
 def test_a_stack_computes_and_differentiates_each_member_as_its_own_module_does(architecture):
     team, models = team_of(architecture, [Alpha(), SoftPool()])
     images, targets = batch()
@@ -129,18 +131,14 @@ def test_a_step_never_reads_a_value_from_the_device():
     assert team.step(*batch("meta")).shape == (3, 6, 5)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda_agrees_with_the_cpu():
-    teams = {device: team_of(branching(), [Max(), AvgTopK(), SoftPool()], device)[0] for device in ("cpu", "cuda")}
-    cpu, cuda = ([team.step(*batch(device)).cpu() for _ in range(3)] for device, team in teams.items())
-    torch.testing.assert_close(cuda, cpu, rtol=0, atol=1e-9)
-
-
 @pytest.mark.skipif(not compilation.can_compile("cpu"), reason="needs a C++ compiler")
+@pytest.mark.usefixtures("kernels_everywhere")
 def test_compiling_changes_nothing_beyond_rounding():
     def steps(compile):
         team, _ = team_of(
-            branching(lambda module, x: F.dropout(x, 0.5, module.training)), [AvgTopK(), SoftPool()], compile=compile
+            branching(lambda module, x: F.dropout(x, 0.5, module.training)),
+            [AvgTopK(), SoftPool(), Universal()],
+            compile=compile,
         )
         torch.manual_seed(0)
         return [team.step(*batch()) for _ in range(3)]

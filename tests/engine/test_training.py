@@ -8,6 +8,7 @@ from poolbench.architectures.lenet import LeNet5
 from poolbench.engine.assembly import Blueprint, assemble
 from poolbench.engine.member import Member
 from poolbench.engine.metrics import measure
+from poolbench.engine.optimizers import Optimizer
 from poolbench.operators.standard import Max
 from poolbench.recipe.sections import Pool, Training
 
@@ -107,3 +108,16 @@ def test_lenet_learns_real_mnist(run, recipe, real_data):
     split = {"subset": 6000, "test_subset": 1000}
     report = run(recipe | {"dataset": "mnist", "split": split, "seeds": 1, "training": {"epochs": 2, "batch_size": 32}})
     assert min(each.mean for each in report.leaderboard) > 0.88
+
+
+def test_one_cycle_changes_the_rate_at_every_step(run, recipe, monkeypatch):
+    rates, step = [], Optimizer.step
+
+    def noting(optimizer):
+        rates.extend(rows.rate.item() for rows in optimizer._runs.values())
+        step(optimizer)
+
+    monkeypatch.setattr(Optimizer, "step", noting)
+    training = {"epochs": 2, "batch_size": 9, "schedule": "one-cycle", "learning_rate": 0.01}
+    run(recipe | {"seeds": 1, "validation": 0, "training": training})
+    assert rates == pytest.approx(np.interp(np.arange(20) + 0.5, [0, 4, 20], [0, 0.01, 0]))

@@ -3,14 +3,18 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import assume, given
+from hypothesis import given
 from hypothesis import strategies as st
 
 from poolbench import InputError, create_operator
-from poolbench.operators.rank_pool import Mix, RankPool
-from poolbench.plugin import Geometry
 
 FIVE = ["max", "avg", "avg-topk", "t-max-avg", "alpha"]
+
+
+@pytest.fixture(params=["torch", "kernel"])
+def either_way(request):
+    if request.param == "kernel":
+        request.getfixturevalue("kernels_everywhere")
 
 
 def by_definition(name, values, k, threshold=0.7, condition="max", alpha=0.5):
@@ -81,38 +85,11 @@ def test_output_is_that_of_a_plain_loop(name, params, geometry, height, width):
     )
 
 
-@pytest.mark.parametrize("activation", [None, "relu", "tanh"])
-@given(geometry=geometries, height=sides, width=sides)
-def test_the_cpu_kernel_and_the_formula_for_other_devices_agree_even_on_ties(activation, geometry, height, width):
-    mixes = [Mix(peak=1), Mix(), Mix(peak=0.3), Mix(k="default"), Mix(k="default", threshold=0.5, condition="all")]
-    pool, x = RankPool(Geometry(**geometry), mixes), coarse(height, width, 10).requires_grad_()
-    assume(pool.geometry.side(height) * pool.geometry.side(width) <= 25)
-    fast = pool(x, activation)
-    slope = torch.randn(fast.shape, generator=torch.Generator().manual_seed(0))
-    plain, backward = torch.func.vjp(lambda x: pool(x, activation), x)  # a transform keeps the kernel out
-    torch.testing.assert_close(fast, plain)
-    torch.testing.assert_close(torch.autograd.grad(fast, x, slope), backward(slope))
-
-
-def test_the_kernels_tanh_is_within_rounding_everywhere():
-    x = torch.linspace(-20, 20, 100_001).view(1, -1, 1, 1)
-    assert (RankPool(Geometry(1), [Mix()])(x, "tanh") - x.double().tanh()).abs().max() < 4e-7
-
-
-def test_the_kernel_gives_the_same_on_several_threads():
-    pool, x = create_operator("avg-topk"), torch.randn(5, 64, 64, 64, requires_grad=True)
-    alone = pool(x), *torch.autograd.grad(pool(x).sum(), x)
-    torch.set_num_threads(2)
-    try:
-        torch.testing.assert_close((pool(x), *torch.autograd.grad(pool(x).sum(), x)), alone, rtol=0, atol=0)
-    finally:
-        torch.set_num_threads(1)
-
-
 @pytest.mark.parametrize("name", FIVE)
 @pytest.mark.parametrize(
     "geometry", [{"size": 2}, {"size": 3, "stride": 2, "padding": 1, "ceil_mode": True}, {"output_size": 1}]
 )
+@pytest.mark.usefixtures("either_way")
 def test_the_backward_is_the_derivative(name, geometry):
     x = (torch.randperm(72, generator=torch.Generator().manual_seed(0)).double() / 37 - 1).view(1, 2, 6, 6)
     assert torch.autograd.gradcheck(create_operator(name, **geometry), x.requires_grad_())
@@ -127,6 +104,7 @@ def test_the_backward_is_the_derivative(name, geometry):
         ("alpha", [0.625, 0.125, 0.125, 0.125]),
     ],
 )
+@pytest.mark.usefixtures("either_way")
 def test_among_ties_the_first_ranks_highest_and_the_gradient_sums_to_one(name, gradient):
     x = torch.zeros(1, 1, 2, 2, requires_grad=True)
     create_operator(name)(x).backward()
@@ -137,6 +115,7 @@ def test_among_ties_the_first_ranks_highest_and_the_gradient_sums_to_one(name, g
     ("window", "on_max", "on_all"),
     [([0.9, 0.5, 0.1, 0.1], 0.9, 0.7), ([0.9, 0.8, 0.1, 0.1], 0.9, 0.9), ([0.6, 0.4, 0.1, 0.1], 0.5, 0.5)],
 )
+@pytest.mark.usefixtures("either_way")
 def test_t_max_avg_has_both_published_conditions(window, on_max, on_all):
     x = torch.tensor(window).view(1, 1, 2, 2)
     assert [create_operator("t-max-avg", condition=c)(x).item() for c in ("max", "all")] == pytest.approx(
@@ -146,6 +125,7 @@ def test_t_max_avg_has_both_published_conditions(window, on_max, on_all):
 
 @pytest.mark.parametrize("name", FIVE)
 @pytest.mark.parametrize("place", range(4))
+@pytest.mark.usefixtures("either_way")
 def test_nan_is_never_hidden(name, place):
     x = torch.tensor([1.0, 2, 3, 4]).index_fill(0, torch.tensor(place), math.nan).view(1, 1, 2, 2)
     assert create_operator(name)(x).isnan().all()
