@@ -1,30 +1,54 @@
 """The networks of the two scripts, in plain PyTorch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import torch
+from studies import Study
 from torch import nn
+
+
+class Windows(NamedTuple):
+    size: int
+    stride: int
+    padding: int = 0
+    ceil_mode: bool = False
+
 
 Maker = Callable[[], nn.Module]
 
 
-def network(name: str, channels: int, pool: Maker, tanh: Maker = nn.Tanh) -> nn.Module:
-    layers: list[nn.Module]
+def network(
+    study: Study, shape: Sequence[int], make: Callable[[Windows], nn.Module], tanh: Maker = nn.Tanh
+) -> nn.Module:
+    """`shape` is an image's H×W×C."""
+    name, channels, layers = study.architecture, shape[2], list[nn.Module]()
+    pool, relu = partial(make, Windows(study.size, study.size, 0, name == "lenet5")), partial(nn.ReLU, inplace=True)
     if name == "lenet5":
-        layers = [nn.Conv2d(channels, 6, 5), tanh(), pool(), nn.Conv2d(6, 16, 5), tanh(), pool(), nn.Flatten()]
+        layers += [nn.Conv2d(channels, 6, 5), tanh(), pool(), nn.Conv2d(6, 16, 5), tanh(), pool(), nn.Flatten()]
         layers += [nn.LazyLinear(120), tanh(), nn.Linear(120, 84), tanh(), nn.Linear(84, 10)]
     elif name == "simple-cnn":
-        layers = []
         for before, after in ((channels, 32), (32, 64), (64, 64)):
-            layers += [nn.Conv2d(before, after, 3), nn.ReLU(), pool()]
-        layers += [nn.Flatten(), nn.LazyLinear(64), nn.ReLU(), nn.Linear(64, 10)]
-    else:
-        layers = []
+            layers += [nn.Conv2d(before, after, 3), relu(), pool()]
+        layers += [nn.Flatten(), nn.LazyLinear(64), relu(), nn.Linear(64, 10)]
+    elif name == "enhanced-cnn":
         for before, after in ((channels, 64), (64, 128), (128, 256)):
             for width in (before, after):
-                layers += [nn.Conv2d(width, after, 3, padding=1), nn.BatchNorm2d(after), nn.ReLU()]
+                layers += [nn.Conv2d(width, after, 3, padding=1), nn.BatchNorm2d(after), relu()]
             layers += [pool(), nn.Dropout(0.25)]
-        layers += [nn.Flatten(), nn.LazyLinear(512), nn.ReLU(), nn.Dropout(0.25), nn.Linear(512, 10)]
+        layers += [nn.Flatten(), nn.LazyLinear(512), relu(), nn.Dropout(0.25), nn.Linear(512, 10)]
+    elif name == "skin-cnn":
+        for before, after, dropout in ((channels, 32, 0.2), (32, 64, 0.3), (64, 128, 0.4)):
+            for width in (before, after):
+                layers += [nn.Conv2d(width, after, 3, padding=1), relu(), nn.BatchNorm2d(after)]
+            layers += [pool(), nn.Dropout(dropout)]
+        layers += [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 256), relu(), nn.Dropout(), nn.Linear(256, 10)]
+    else:
+        from torchvision.models import resnet18
+
+        layers.append(resnet18(num_classes=10))
+        layers[0].maxpool = make(Windows(3, 2, 1))
     model = nn.Sequential(*layers).eval()
-    model(torch.zeros(1, channels, 32, 32))
+    model(torch.zeros(1, channels, *shape[:2]))
     return model

@@ -1,88 +1,84 @@
-"""Times studies three ways, side by side, each as a whole process with cold caches.
+"""Prints every speed target beside what is measured now. Run nothing else on the machine meanwhile.
 
-Usage: python benchmarks/run.py [STUDY ...] [--ways WAY ...]. POOLBENCH_DATA must hold cifar10.npz and MNIST/raw.
-Run nothing else on the machine meanwhile.
+POOLBENCH_DATA should hold cifar10.npz, MNIST/raw and skin. If it is not set, the studies train on noise.
 """
 
 import argparse
-import json
 import os
-import statistics
 import subprocess
 import sys
-import tempfile
 import time
-from contextlib import suppress
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Sequence
 
-import numpy as np
-import psutil
-from studies import STUDIES, arrays, recipe
+from rates import matrix_rate, operations
+from studies import CPU_STUDIES, GPU_STUDIES, Study
 from tabulate import tabulate
+from timing import HERE, WAYS, Timing, time_way
 
-HERE = Path(__file__).parent
-WAYS = ["poolbench", "tuned-eager", "tuned-compiled", "usual"]
-CACHES = ["TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "NUMBA_CACHE_DIR", "POOLBENCH_CACHE"]
+from poolbench.engine.devices import hardware
+from poolbench.workers.process import ENVIRONMENT
 
-
-class Timing(NamedTuple):
-    seconds: float
-    accuracy: float
-    """The mean over all trials."""
-    memory: int
-    """The most that any one process held, sampled every half second."""
+STUDIES = CPU_STUDIES | GPU_STUDIES
+ALONE = ["top-k", "operators"]
+HEADERS = ["study", *(f"{way} s" for way in WAYS), "over tuned", "over usual", "matrix rate", "accuracy %"]
 
 
-def command(way: str, study: str, data: Path) -> list[str]:
-    if way == "poolbench":
-        (data.parent / "recipe.yaml").write_text(json.dumps(recipe(STUDIES[study], data)))
-        return ["-m", "poolbench", "run", str(data.parent / "recipe.yaml"), "--out", "out"]
-    script, _, mode = way.partition("-")
-    return [str(HERE / f"{script}.py"), study, str(data), mode]
+def left(deadline: float | None) -> float | None:
+    return None if deadline is None else max(deadline - time.monotonic(), 0)
 
 
-def time_way(way: str, study: str, data: Path) -> Timing:
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as output:
-        cold = os.environ | dict.fromkeys(CACHES, folder)
-        start, memory = time.perf_counter(), 0
-        process = subprocess.Popen([sys.executable, *command(way, study, data)], cwd=folder, env=cold, stdout=output)
-        while process.poll() is None:
-            with suppress(subprocess.TimeoutExpired, psutil.NoSuchProcess):
-                family = [psutil.Process(process.pid), *psutil.Process(process.pid).children()]
-                memory = max(memory, *(each.memory_info().rss for each in family))
-                process.wait(0.5)
-        seconds = time.perf_counter() - start
-        if process.returncode:
-            sys.exit(f"{way} failed on {study}")
-        output.seek(0)
-        if way == "poolbench":
-            trials = json.loads(Path(folder, "out", "report.json").read_bytes())["trials"]
-            return Timing(seconds, statistics.mean(trial["metrics"]["accuracy"] for trial in trials), memory)
-        return Timing(seconds, statistics.mean(json.load(output)), memory)
+def ratio(ours: Timing | None, theirs: Sequence[Timing], target: float | None) -> str:
+    if not (ours and theirs):
+        return ""
+    found = min(each.seconds for each in theirs) / ours.seconds
+    return f"{found:.2f}×" + (f" ({'meets' if found >= target else 'misses'} {target:g})" if target else "")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("studies", nargs="*", default=["headline"], help=f"any of {', '.join(STUDIES)}")
-    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
-    arguments = parser.parse_args()
-    for study in arguments.studies:
-        with tempfile.TemporaryDirectory() as folder:
-            data = Path(folder, "data.npz")
-            np.savez(data, allow_pickle=False, **arrays(STUDIES[study]))
-            timings = {}
-            for way in arguments.ways:
-                timings[way] = time_way(way, study, data)
-                print(f"{study}, {way}: {timings[way]}", file=sys.stderr)
-        ours = timings[arguments.ways[0]].seconds
-        rows = [
-            [way, each.seconds, each.seconds / ours, 100 * each.accuracy, each.memory / 1e9]
-            for way, each in timings.items()
-        ]
-        headers = [study, "seconds", f"over {arguments.ways[0]}", "mean accuracy %", "largest process, GB"]
-        print(tabulate(rows, headers, "github", floatfmt=["", ".1f", ".2f", ".2f", ".2f"]), end="\n\n", flush=True)
+def row(name: str, study: Study, ways: Sequence[str], deadline: float | None) -> list[str]:
+    timings, cells = dict[str, Timing](), dict.fromkeys(WAYS, "")
+    for way in (way for way in ways if study.compiler or way != "tuned-compiled"):
+        try:
+            timings[way] = timing = time_way(way, study, left(deadline))
+            cells[way] = f"{'≈' * timing.scaled}{timing.seconds:.1f}"
+        except subprocess.SubprocessError as error:
+            cells[way] = "out of time" if isinstance(error, subprocess.TimeoutExpired) else "failed"
+        print(f"{name}, {way}: {cells[way]}", file=sys.stderr, flush=True)
+    ours, (tuned, usual) = (
+        timings.get("poolbench"),
+        ([t for w, t in timings.items() if k in w] for k in ("tuned", "usual")),
+    )
+    share = f"{operations(study) / ours.seconds / matrix_rate():.0%}" if ours and study.device == "cpu" else ""
+    accuracies = " / ".join(f"{100 * each.accuracy:.0f}" for each in timings.values() if not each.scaled)
+    ratios = ratio(ours, tuned, study.over_tuned), ratio(ours, usual, study.over_usual)
+    return [name, *cells.values(), *ratios, share, accuracies if "POOLBENCH_DATA" in os.environ else "noise"]
+
+
+def report(rows: Sequence[str], ways: Sequence[str], device: str, deadline: float | None = None) -> bool:
+    """Returns whether everything ran to its end. A missed target is a result, and no failure."""
+    print(hardware(device), f"({matrix_rate() / 1e9:.0f} GFLOP/s)" * (device == "cpu"), end="\n\n", flush=True)
+    table = [row(name, STUDIES[name], ways, deadline) for name in rows if name in STUDIES]
+    if table:
+        print(tabulate(table, HEADERS, "github", disable_numparse=True), end="\n\n", flush=True)
+    whole = not any(cell in ("failed", "out of time") for cells in table for cell in cells)
+    for name in (name for name in rows if name in ALONE):
+        command = [sys.executable, str(HERE / "alone.py"), name, device]
+        whole &= finishes(command, deadline, ENVIRONMENT)
+    return whole
+
+
+def finishes(command: list[str], deadline: float | None, environment: dict[str, str] | None = None) -> bool:
+    try:
+        return not subprocess.call(command, env=os.environ | (environment or {}), timeout=left(deadline))
+    except subprocess.TimeoutExpired:
+        print(f"Out of time: {' '.join(command[1:])}", flush=True)
+        return False
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", help=f"any of {', '.join([*CPU_STUDIES, *ALONE])}; by default all")
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.rows) - {*CPU_STUDIES, *ALONE}:
+        parser.error(f"no row {', '.join(unknown)}")
+    sys.exit(not report(arguments.rows or [*CPU_STUDIES, *ALONE], arguments.ways, "cpu"))

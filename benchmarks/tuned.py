@@ -1,41 +1,46 @@
 """The tuned script: resident data, channels_last, fused Adam, `torch.compile` and a process per core.
 
-It also has those of poolbench's tricks that a script can borrow: the allocator settings, flushed
-denormals, tanh through sigmoid, and no sort in top-K.
+It also has those of poolbench's tricks that a script can borrow: the allocator settings, flushed denormals, tanh
+through sigmoid, and top-K without a sort where that is faster. On a GPU each trial replays one CUDA graph.
 
-Usage: tuned.py STUDY DATA.npz compiled|eager. Prints each trial's test accuracy as a JSON list.
+Usage: tuned.py STUDY_AS_JSON DATA.npz compiled|eager. Prints the test accuracies and the seconds in trials, as JSON.
 """
 
 import copy
 import json
+import math
 import multiprocessing
 import os
 import sys
+import time
+from collections.abc import Callable
 from functools import cache, partial
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from networks import network
-from studies import STUDIES, THRESHOLD, VALIDATION, Choice
+from networks import Windows, network
+from studies import DEGREES, SHIFT, THRESHOLD, VALIDATION, Choice, from_arguments
 from torch import Tensor, nn
+
+STUDY, DATA = from_arguments()
 
 
 class Tanh(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
-        return 2 * torch.sigmoid(2 * x) - 1
+        return 2 * torch.sigmoid(2 * x) - 1 if x.is_cpu and x.dim() == 4 else x.tanh()
 
 
 class Pool(nn.Module):
-    def __init__(self, choice: Choice, size: int, ceil_mode: bool) -> None:
+    def __init__(self, choice: Choice, windows: Windows) -> None:
         super().__init__()
-        self.name, self.size, self.ceil_mode = choice[0], size, ceil_mode
-        self.k = int(choice[1])
+        self.name, self.k, self.windows = choice[0], int(choice[1]), windows
         self.value = nn.Buffer(torch.tensor(float(choice[1])))  # a tensor, so that every α shares one compilation
 
     def forward(self, x: Tensor) -> Tensor:
-        peak = partial(F.max_pool2d, kernel_size=self.size, ceil_mode=self.ceil_mode)
-        mean = partial(F.avg_pool2d, kernel_size=self.size, ceil_mode=self.ceil_mode)
+        size, stride, padding, ceil_mode = self.windows
+        peak = partial(F.max_pool2d, kernel_size=size, stride=stride, padding=padding, ceil_mode=ceil_mode)
+        mean = partial(F.avg_pool2d, kernel_size=size, stride=stride, padding=padding, ceil_mode=ceil_mode)
         if self.name == "max":
             return peak(x)
         if self.name == "avg":
@@ -45,58 +50,87 @@ class Pool(nn.Module):
         if self.name == "tempered":
             weights = (x / self.value).exp()
             return mean(x * weights) / mean(weights)
-        if self.k == self.size**2 - 1:
-            top = (self.size**2 * mean(x) + peak(-x)) / self.k
+        if self.k == size**2 - 1:
+            top = (size**2 * mean(x) + peak(-x)) / self.k
+            largest = peak(x) if self.name == "t-max-avg" else top
         else:
-            top, rest = torch.zeros(()), x
-            for _ in range(self.k):
-                value, where = F.max_pool2d_with_indices(rest, [self.size] * 2, ceil_mode=self.ceil_mode)
-                top = top + value.clamp(min=-1) / self.k
-                rest = rest.flatten(2).scatter(2, where.flatten(2), -torch.inf).view_as(x)
-        if self.name == "avg-topk":
-            return top
-        largest = peak(x)
-        return torch.where(largest >= THRESHOLD, largest, top)
+            extra = -x.shape[-1] % size * ceil_mode
+            x = F.pad(x, (padding, padding + extra) * 2, value=-1) if padding or extra else x
+            values = x.unfold(2, size, stride).unfold(3, size, stride).flatten(-2).topk(self.k).values
+            top, largest = values.mean(-1), values[..., 0]
+        return top if self.name == "avg-topk" else torch.where(largest >= THRESHOLD, largest, top)
 
 
 @cache
 def resident(part: str) -> tuple[Tensor, Tensor]:
     """Images as float N×H×W×C, and labels."""
-    data = np.load(sys.argv[2])
-    return torch.from_numpy(data[f"x_{part}"]).float().div_(255), torch.from_numpy(data[f"y_{part}"]).long()
+    data = np.load(DATA)
+    images, labels = (torch.from_numpy(data[f"{kind}_{part}"]).to(STUDY.device) for kind in "xy")
+    return images.float().div_(255), labels.long()
+
+
+def augmented(x: Tensor) -> Tensor:
+    angle, right, down, side = 2 * torch.rand(4, len(x), device=x.device) - 1
+    cos, sin, mirror = (angle * math.radians(DEGREES)).cos(), (angle * math.radians(DEGREES)).sin(), side.sign()
+    matrix = torch.stack([cos * mirror, -sin, 2 * SHIFT * right, sin * mirror, cos, 2 * SHIFT * down], 1).view(-1, 2, 3)
+    x = F.grid_sample(x, F.affine_grid(matrix, list(x.shape), False), padding_mode="border", align_corners=False)
+    return x.contiguous(memory_format=torch.channels_last)
 
 
 @torch.no_grad()
 def accuracy(model: nn.Module, images: Tensor, labels: Tensor) -> float:
     model.eval()
-    guesses = torch.cat([model(x.permute(0, 3, 1, 2)).argmax(1) for x in images.split(128)])
+    guesses = torch.cat([model(x.permute(0, 3, 1, 2)).argmax(1) for x in images.split(128 if images.is_cpu else 2000)])
     return float((guesses == labels).float().mean())
 
 
 def loss(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-    return F.cross_entropy(model(x.permute(0, 3, 1, 2)), y)
+    return F.cross_entropy(model(x), y)
+
+
+def replaying(step: Callable[[Tensor], None], example: Tensor) -> Callable[[Tensor], None]:
+    batch, side, graph = example.clone(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(3):
+            step(batch)
+    torch.cuda.current_stream().wait_stream(side)
+    with torch.cuda.graph(graph):
+        step(batch)
+
+    def replay(chosen: Tensor) -> None:
+        batch.copy_(chosen)
+        graph.replay()
+
+    return replay
 
 
 def trial(choice: Choice, seed: int) -> float:
-    study = STUDIES[sys.argv[1]]
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     torch.manual_seed(seed)
     images, labels = resident("train")
-    order = torch.randperm(len(labels))
-    held, train = order.tensor_split([round(VALIDATION * len(labels))])
-    pool = partial(Pool, choice, study.size, study.architecture == "lenet5")
-    model = network(study.architecture, images.shape[-1], pool, Tanh).to(memory_format=torch.channels_last)
-    optimizer = torch.optim.Adam(model.parameters(), fused=True)
-    fast = torch.compile(loss, dynamic=False) if sys.argv[3] == "compiled" else loss
+    held, train = torch.randperm(len(labels), device=STUDY.device).tensor_split([round(VALIDATION * len(labels))])
+    model = network(STUDY, images.shape[1:], partial(Pool, choice), Tanh)
+    model = model.to(memory_format=torch.channels_last).to(STUDY.device).train()
+    optimizer = torch.optim.Adam(model.parameters(), fused=True, capturable=images.is_cuda)
+
+    def step(batch: Tensor, loss: Callable[..., Tensor] = loss) -> None:
+        x = images[batch].permute(0, 3, 1, 2)
+        optimizer.zero_grad()
+        loss(model, augmented(x) if STUDY.augment else x, labels[batch]).backward()
+        optimizer.step()
+
+    fast: Callable[[Tensor], None] = step
+    if sys.argv[3] == "compiled":
+        fast = partial(step, loss=torch.compile(loss, dynamic=False))
+    if images.is_cuda:
+        fast = replaying(fast, train[: STUDY.batch_size])
     best, weights = -1.0, model.state_dict()
-    for _ in range(study.epochs):
+    for _ in range(STUDY.epochs):
         model.train()
-        for batch in train[torch.randperm(len(train))].split(study.batch_size):
-            optimizer.zero_grad()
-            # The short last batch runs eagerly, which saves a compilation.
-            (fast if len(batch) == study.batch_size else loss)(model, images[batch], labels[batch]).backward()
-            optimizer.step()
+        for batch in train[torch.randperm(len(train), device=STUDY.device)].split(STUDY.batch_size):
+            (fast if len(batch) == STUDY.batch_size else step)(batch)  # a short last batch is not worth compiling
         if (score := accuracy(model, images[held], labels[held])) > best:
             best, weights = score, copy.deepcopy(model.state_dict())
     model.load_state_dict(weights)
@@ -105,9 +139,13 @@ def trial(choice: Choice, seed: int) -> float:
 
 if __name__ == "__main__":
     os.environ.update(MALLOC_TRIM_THRESHOLD_=str(2**31), MALLOC_MMAP_THRESHOLD_=str(2**30), OMP_NUM_THREADS="1")
-    chosen = STUDIES[sys.argv[1]]
-    # Consecutive trials share an operator, so a process compiles only the operators that it trains.
-    trials = [(op, seed) for op in chosen.operators for seed in range(chosen.seeds)]
-    cores = len(os.sched_getaffinity(0))
-    with multiprocessing.get_context("spawn").Pool(cores) as processes:
-        print(json.dumps(processes.starmap(trial, trials, chunksize=chosen.seeds if len(chosen.operators) > 1 else 1)))
+    os.environ.update(GLIBC_TUNABLES="glibc.malloc.hugetlb=1")
+    trials = [(choice, seed) for choice in STUDY.operators for seed in range(STUDY.seeds)]
+    if STUDY.device == "cuda":
+        trial(*trials[0])  # keeps CUDA's start out of the seconds that are scaled up
+        start, scores = time.perf_counter(), [trial(*each) for each in trials]
+    else:
+        # Consecutive trials share an operator, so a process compiles only the operators that it trains.
+        with multiprocessing.get_context("spawn").Pool(len(os.sched_getaffinity(0))) as processes:
+            start, scores = time.perf_counter(), processes.starmap(trial, trials, chunksize=STUDY.seeds)
+    print(json.dumps({"accuracies": scores, "seconds": time.perf_counter() - start}))

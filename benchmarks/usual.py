@@ -1,24 +1,24 @@
 """The usual script: DataLoader and ToTensor, eager, `unfold` + `topk`, one trial at a time.
 
-Usage: usual.py STUDY DATA.npz. Prints each trial's test accuracy as a JSON list.
+Usage: usual.py STUDY_AS_JSON DATA.npz. Prints the test accuracies and the seconds in trials, as JSON.
 """
 
 import copy
 import json
-import sys
+import time
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from networks import network
+from networks import Windows, network
 from numpy.typing import NDArray
 from PIL import Image
-from studies import STUDIES, THRESHOLD, VALIDATION, Choice, Study
+from studies import DEGREES, SHIFT, THRESHOLD, VALIDATION, Arrays, Choice, Study, from_arguments
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset, random_split
-from torchvision.transforms import ToTensor
+from torch.utils.data import DataLoader, Dataset, Subset, random_split
+from torchvision import transforms
 
 Sample = tuple[Tensor, int]
 
@@ -26,8 +26,9 @@ Sample = tuple[Tensor, int]
 class Pictures(Dataset[Sample]):
     """Serves images as torchvision's CIFAR10 and MNIST do."""
 
-    def __init__(self, images: NDArray[Any], labels: NDArray[Any]) -> None:
-        self.images, self.labels, self.transform = images.squeeze(), labels.tolist(), ToTensor()
+    def __init__(self, images: NDArray[Any], labels: NDArray[Any], *changes: Any) -> None:
+        self.images, self.labels = images.squeeze(), labels.tolist()
+        self.transform = transforms.Compose([*changes, transforms.ToTensor()])
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -37,22 +38,22 @@ class Pictures(Dataset[Sample]):
 
 
 class Pool(nn.Module):
-    def __init__(self, choice: Choice, size: int, ceil_mode: bool) -> None:
+    def __init__(self, choice: Choice, windows: Windows) -> None:
         super().__init__()
-        (self.name, self.value), self.size, self.ceil_mode = choice, size, ceil_mode
+        (self.name, self.value), self.windows = choice, windows
 
     def forward(self, x: Tensor) -> Tensor:
-        size, ceil_mode = self.size, self.ceil_mode
+        size, stride, padding, ceil_mode = self.windows
         if self.name == "max":
-            return F.max_pool2d(x, size, ceil_mode=ceil_mode)
+            return F.max_pool2d(x, size, stride, padding, ceil_mode=ceil_mode)
         if self.name == "avg":
-            return F.avg_pool2d(x, size, ceil_mode=ceil_mode)
+            return F.avg_pool2d(x, *self.windows)
         if self.name == "alpha":
-            peak, mean = F.max_pool2d(x, size, ceil_mode=ceil_mode), F.avg_pool2d(x, size, ceil_mode=ceil_mode)
-            return self.value * peak + (1 - self.value) * mean
-        if ceil_mode and (extra := -x.shape[-1] % size):
-            x = F.pad(x, (0, extra, 0, extra), mode="replicate")
-        windows = x.unfold(2, size, size).unfold(3, size, size).flatten(-2)
+            peak = F.max_pool2d(x, size, stride, padding, ceil_mode=ceil_mode)
+            return self.value * peak + (1 - self.value) * F.avg_pool2d(x, *self.windows)
+        if (extra := -x.shape[-1] % size * ceil_mode) or padding:
+            x = F.pad(x, (padding, padding + extra) * 2, mode="replicate")
+        windows = x.unfold(2, size, stride).unfold(3, size, stride).flatten(-2)
         if self.name == "tempered":
             return (windows * (windows / self.value).softmax(-1)).sum(-1)
         top = windows.topk(int(self.value)).values
@@ -67,12 +68,14 @@ def accuracy(model: nn.Module, loader: DataLoader[Sample], device: str) -> float
     return float(torch.cat([model(x.to(device)).argmax(1).cpu() == y for x, y in loader]).float().mean())
 
 
-def trial(study: Study, data: dict[str, NDArray[Any]], choice: Choice, seed: int) -> float:
+def trial(study: Study, data: Arrays, choice: Choice, seed: int) -> float:
     torch.manual_seed(seed)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    train, held = random_split(Pictures(data["x_train"], data["y_train"]), [1 - VALIDATION, VALIDATION])
-    pool = partial(Pool, choice, study.size, study.architecture == "lenet5")
-    model = network(study.architecture, data["x_train"].shape[-1], pool).to(device)
+    device, images, labels = study.device, data["x_train"], data["y_train"]
+    train, held = random_split(Pictures(images, labels), [1 - VALIDATION, VALIDATION])
+    if study.augment:
+        changes = [transforms.RandomHorizontalFlip(), transforms.RandomAffine(DEGREES, (SHIFT, SHIFT))]
+        train = Subset(Pictures(images, labels, *changes), train.indices)
+    model = network(study, images.shape[1:], partial(Pool, choice)).to(device)
     optimizer = torch.optim.Adam(model.parameters())
     best, weights = -1.0, model.state_dict()
     for _ in range(study.epochs):
@@ -88,5 +91,9 @@ def trial(study: Study, data: dict[str, NDArray[Any]], choice: Choice, seed: int
 
 
 if __name__ == "__main__":
-    chosen, loaded = STUDIES[sys.argv[1]], dict(np.load(sys.argv[2]))
-    print(json.dumps([trial(chosen, loaded, op, seed) for op in chosen.operators for seed in range(chosen.seeds)]))
+    chosen, path = from_arguments()
+    loaded, trials = dict(np.load(path)), [(op, seed) for op in chosen.operators for seed in range(chosen.seeds)]
+    if chosen.device == "cuda":  # keeps CUDA's start out of the seconds that are scaled up
+        trial(chosen, {name: array[:500] for name, array in loaded.items()}, *trials[0])
+    start, scores = time.perf_counter(), [trial(chosen, loaded, *each) for each in trials]
+    print(json.dumps({"accuracies": scores, "seconds": time.perf_counter() - start}))

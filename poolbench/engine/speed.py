@@ -47,10 +47,10 @@ def measure(
     x = x.to(device, memory_format=torch.channels_last).requires_grad_()
     module = operator.build(shape[1], geometry).to(device)
     weights = [weight for weight in module.parameters() if weight.requires_grad]
-    passes = [_both_ways(module, x, weights), _both_ways(partial(peak_pool, geometry=geometry), x, [])]
+    passes = [both_ways(module, x, weights), both_ways(partial(peak_pool, geometry=geometry), x, [])]
     best, rounds, deadline = [math.inf, math.inf], 0, time.perf_counter() + patience
     while rounds < _ROUNDS or time.perf_counter() < deadline:
-        best = [min(seconds, _time(run, device)) for seconds, run in zip(best, passes, strict=True)]
+        best = [min(seconds, seconds_of(run, device)) for seconds, run in zip(best, passes, strict=True)]
         rounds += 1
     peaks = [_peak(run) if memory else 0 for run in passes]
     return Speed(seconds=best[0], max_seconds=best[1], bytes=peaks[0], max_bytes=peaks[1])
@@ -78,7 +78,7 @@ class _Loss(torch.autograd.Function):
         return context.gradient, None
 
 
-def _both_ways(pool: Callable[[Tensor], Tensor], x: Tensor, weights: Sequence[Tensor]) -> Callable[[], object]:
+def both_ways(pool: Callable[[Tensor], Tensor], x: Tensor, weights: Sequence[Tensor]) -> Callable[[], object]:
     gradient = torch.ones_like(pool(x))
 
     def run() -> object:
@@ -88,7 +88,7 @@ def _both_ways(pool: Callable[[Tensor], Tensor], x: Tensor, weights: Sequence[Te
     return run
 
 
-def _time(run: Callable[[], object], device: torch.device) -> float:
+def seconds_of(run: Callable[[], object], device: torch.device) -> float:
     def wait() -> None:
         if device.type == "cuda":
             torch.cuda.synchronize(device)

@@ -93,13 +93,17 @@ class Conv(_Affine):
         layer = layers[0]
         self.stride, self.padding, self.dilation = layer.stride, layer.padding, layer.dilation
         self.groups = 1 if shared_input else len(layers) * layer.groups
-        usual = not shared_input and (layer.stride, layer.dilation, layer.groups) == ((1, 1), (1, 1), 1)
+        is_dense = not shared_input and (layer.dilation, layer.groups) == ((1, 1), 1)
+        self.margins = layer.padding if is_dense and isinstance(layer.padding, tuple) else ()
+        usual = is_dense and layer.stride == (1, 1)
         self.is_plain = usual and layer.padding == (0, 0)
         self.tiled_padding = _PADDINGS.get(layer.padding) if usual and layer.kernel_size == (3, 3) else None
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight.permute(0, 1, 3, 4, 2)
-        if self.is_plain and x.shape[2:] == weight.shape[2:4]:  # the kernel covers the map: a matrix product
+        if self._covers(*x.shape[2:]):  # a matrix product, with the taps that lie on the map
+            (top, left), (height, width) = self.margins, x.shape[2:]
+            weight = weight[:, :, top : top + height, left : left + width] if top or left else weight
             vectors = x.unflatten(1, (self.members, -1)).permute(1, 0, 3, 4, 2).flatten(2)
             return self.multiply(vectors, weight.flatten(2)).transpose(0, 1).flatten(1)[..., None, None]
         x, padding = x.contiguous(memory_format=torch.channels_last), self.tiled_padding
@@ -111,6 +115,11 @@ class Conv(_Affine):
         if self.is_plain and narrow_conv.pays(x, weight):
             return narrow_conv.convolve(x, weight, self.flat_bias(), self.groups)
         return F.conv2d(x, weight, self.flat_bias(), self.stride, self.padding, self.dilation, self.groups)
+
+    def _covers(self, *extents: int) -> bool:
+        """Whether the filter takes one position, at which it covers the whole map."""
+        axes = zip(extents, self.weight.shape[3:], self.margins, self.stride, strict=False)
+        return bool(self.margins) and all(n + pad <= k and n + 2 * pad - k < step for n, k, pad, step in axes)
 
 
 class BatchNorm(_Affine):

@@ -9,6 +9,8 @@ from poolbench.kernels.values import where
 
 Line = list[Term]
 
+_MOST_SORTED = 25
+
 
 def _total(line: Line) -> Term:
     return sum(line[1:], line[0])
@@ -16,6 +18,8 @@ def _total(line: Line) -> Term:
 
 def _ordered(line: Line, descending: bool, part: slice = slice(None)) -> list[Line]:
     """Values and their places. Neighbours swap only where out of order, so ties keep theirs; NaN counts as largest."""
+    if len(line) > _MOST_SORTED:
+        raise NotImplementedError("too many values to sort")
     values, places = list(line), [line[0].like(place) for place in range(len(line))]
     for settled in range(min(part.indices(len(line))[1], len(line))):
         for early, late in ((place - 1, place) for place in range(len(line) - 1, settled, -1)):

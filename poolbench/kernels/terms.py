@@ -127,6 +127,8 @@ def _raised(x: Value, p: Value) -> Value:
         return math.prod([x] * int(p.constant or 0), start=x.record.value(1))
     if p.constant == 0.5:
         return x.apply("sqrt")
+    if p.constant in (-0.5, -1, -2):
+        return 1 / _raised(x, 0 - p)
     size = where(p.equals(0), 1, (p * x.apply("abs").apply("log")).apply("exp"))
     odd = p - 2 * (p * 0.5).apply("floor")
     return size * where(x < 0, where(odd.equals(0), 1, where(odd.equals(1), -1, math.nan)), 1)

@@ -54,11 +54,18 @@ class BlurPool(nn.Module):
             x = F.pad(x, (self.before, self.after) * 2)
         elif min(x.shape[2:]) <= self.after:
             raise InputError(f"a map {min(x.shape[2:])} wide is too small to reflect: use fewer taps, or border: zeros")
-        else:  # torch's reflection padding has no deterministic backward on CUDA
-            for dim in (2, 3):
-                start, end = x.narrow(dim, 1, self.before), x.narrow(dim, -1 - self.after, self.after)
-                x = torch.cat([start.flip(dim), x, end.flip(dim)], dim)
+        elif x.is_cpu:
+            x = F.pad(x, (self.before, self.after) * 2, "reflect")
+        else:
+            x = reflected(x, self.before, self.after)
         return F.conv2d(x, self.filter.expand(x.shape[1], 1, -1, -1), stride=self.stride, groups=x.shape[1])
+
+
+def reflected(x: Tensor, before: int, after: int) -> Tensor:
+    """torch's own reflection padding has no deterministic backward on CUDA."""
+    for dim in (2, 3):
+        x = torch.cat([x.narrow(dim, 1, before).flip(dim), x, x.narrow(dim, -1 - after, after).flip(dim)], dim)
+    return x
 
 
 class Spectral(Operator):

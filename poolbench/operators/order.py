@@ -6,7 +6,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from poolbench.operators.rank_pool import ranked
+from poolbench.operators.ranking import ranked
 from poolbench.plugin import WindowOperator
 
 

@@ -1,7 +1,4 @@
-"""One module for max, avg, Avg-TopK, T-Max-Avg and alpha: each mixes a window's maximum with its top-K mean.
-
-Among tied values, the one that comes first in reading order ranks highest, as in torch's max pooling.
-"""
+"""One module for max, avg, Avg-TopK, T-Max-Avg and alpha: each mixes a window's maximum with its top-K mean."""
 
 import math
 from collections.abc import Sequence
@@ -14,8 +11,9 @@ from torch import Tensor
 
 from poolbench.kernels.formulas import Activation
 from poolbench.kernels.pooling import Job, Run
+from poolbench.operators.ranking import ranked
 from poolbench.plugin import Geometry, InputError
-from poolbench.plugin.reducing import SMALL_WINDOW, ReducingPool
+from poolbench.plugin.reducing import ReducingPool
 
 
 def default_k(values: int) -> int:
@@ -109,23 +107,15 @@ class RankPool(ReducingPool):
 def peak_pool(x: Tensor, geometry: Geometry) -> Tensor:
     if geometry.size:
         return F.max_pool2d(x, geometry.size, geometry.stride, geometry.padding, ceil_mode=geometry.ceil_mode)
-    # torch's adaptive pooling has no deterministic backward on CUDA.
+    if x.is_cpu:  # on CUDA, torch's adaptive pooling has no deterministic backward
+        pooled: Tensor = F.adaptive_max_pool2d(x, geometry.output_size)
+        return pooled
     return geometry.reduce(x, lambda window: window.max(-1).values)
 
 
 def mean_pool(x: Tensor, geometry: Geometry) -> Tensor:
     if geometry.size:
         return F.avg_pool2d(x, geometry.size, geometry.stride, geometry.padding, geometry.ceil_mode, False)
+    if x.is_cpu:
+        return F.adaptive_avg_pool2d(x, geometry.output_size)
     return geometry.reduce(x, lambda window: window.mean(-1))
-
-
-def ranked(window: Tensor) -> tuple[Tensor, Tensor]:
-    """A window's values, perhaps reordered, and the rank of each; 0 is the largest."""
-    places = torch.arange(window.shape[-1], device=window.device)
-    if len(places) > SMALL_WINDOW:
-        return window.sort(dim=-1, descending=True, stable=True).values, places
-    values = window.detach()
-    rank = torch.zeros_like(values)
-    for place, rival in enumerate(values.split(1, -1)):
-        rank = rank + torch.where(places > place, rival >= values, rival > values)
-    return window, rank

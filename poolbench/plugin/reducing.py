@@ -12,8 +12,8 @@ from poolbench.kernels.launching import serves
 from poolbench.kernels.pooling import Axes, Axis, Job, Run, pool
 from poolbench.plugin.geometry import Geometry
 
-SMALL_WINDOW = 25
-"""The most values that a kernel takes."""
+_MOST_VALUES = 64
+"""In a window that a kernel takes."""
 _WORTH_A_KERNEL = 2**14
 """Values in a map. Building a kernel takes as long as pooling a smaller map some hundred times."""
 
@@ -100,4 +100,4 @@ def _axes(geometry: Geometry, height: int, width: int) -> Axes | None:
         Axis(geometry.side(each), geometry.stride or geometry.side(each), geometry.padding, tuple(geometry.runs(each)))
         for each in (height, width)
     )
-    return (down, across) if max(down.size * across.size, down.stride * across.stride) <= SMALL_WINDOW else None
+    return (down, across) if max(down.size * across.size, down.stride * across.stride) <= _MOST_VALUES else None

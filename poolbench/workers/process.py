@@ -15,7 +15,7 @@ from typing import IO, Any, Literal
 _GRACE = 15.0
 """Extra seconds before a job's first sign of progress, for imports and kernel compilation."""
 
-_ENVIRONMENT = {
+ENVIRONMENT = {
     # glibc otherwise hands memory back after every step, which costs a fifth of the time.
     "MALLOC_TRIM_THRESHOLD_": str(2**30),
     "MALLOC_MMAP_THRESHOLD_": str(2**30),
@@ -47,7 +47,7 @@ class Worker:
             [sys.executable, "-P", "-m", "poolbench.workers.serve"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env={**_ENVIRONMENT, **os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            env={**ENVIRONMENT, **os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
         )
         self._messages: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
         self._ready = False

@@ -69,6 +69,7 @@ def batch(device="cpu"):
 
 
 @pytest.mark.parametrize("architecture", [branching(), ResNet18(), SpeedrunCnn(width=4)], ids=lambda each: each.name)
+@pytest.mark.usefixtures("kernels_everywhere")
 def test_a_stack_computes_and_differentiates_each_member_as_its_own_module_does(architecture):
     team, models = team_of(architecture, [Alpha(), SoftPool()])
     images, targets = batch()

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
+from poolbench import create_operator
 from poolbench.engine import capture, checkpoint, loop
-from poolbench.plugin.registry import Registry
+from poolbench.operators import poolbench_operators
 
 OPERATORS = ["t-max-avg", "stochastic", "gem", {"name": "alpha", "learnable": True}]
 STUDIES = {
@@ -118,8 +119,7 @@ def test_a_graph_that_computes_something_else_is_not_used(gpu, run, recipe, numb
 
 
 def test_every_operator_can_be_captured(gpu, graphs, run, recipe, trained):
-    entries = [entry for entry in Registry().entries() if entry.kind == "operator" and entry.origin.name == "poolbench"]
-    names = [entry.name for entry in entries if entry.name not in ("spp", "identity")]
+    names = [each.name for each in poolbench_operators() if each.name not in ("spp", "identity")]
     report = run(recipe | {"operators": names, "baselines": [], "seeds": 1, "training": {"epochs": 1}}, device=gpu)
     assert (report.ok, report.notes) == (True, [])
     assert len(graphs) == len(trained)
@@ -131,3 +131,15 @@ def test_cuda_agrees_with_the_cpu(run, recipe, architecture):
     recipe |= {"architecture": architecture, "operators": ["t-max-avg", "avg-topk", "softpool", "lip"], "seeds": 1}
     recipe |= {"training": {"epochs": 2, "precision": "float64", "optimizer": "sgd", "learning_rate": 2**-10}}
     assert losses(run(recipe, device="cuda")) == pytest.approx(losses(run(recipe, device="cpu")), rel=1e-7)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("name", [each.name for each in poolbench_operators()])
+def test_on_cuda_an_operator_conforms_and_agrees_with_the_cpu(name, cli):
+    assert cli("check", name).exit_code == 0
+    x, found = torch.randn(8, 16, 12, 12, generator=torch.Generator().manual_seed(0), dtype=torch.float64), []
+    for device in ("cpu", "cuda"):
+        pool = create_operator(name, channels=16, size=3, stride=2, padding=1).to(device, x.dtype).eval()
+        y = pool(source := x.to(device, copy=True).requires_grad_())
+        found.append([each.cpu() for each in (y, *torch.autograd.grad(y.square().sum(), [source, *pool.parameters()]))])
+    torch.testing.assert_close(*found)

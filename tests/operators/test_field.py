@@ -7,6 +7,8 @@ from timm.layers import BlurPool2d
 from timm.layers.median_pool import MedianPool2d
 
 from poolbench import create_operator
+from poolbench.operators.filters import reflected
+from poolbench.operators.ranking import ranked
 
 
 def sample(height=8, width=8):
@@ -147,3 +149,15 @@ def test_a_learned_alpha_starts_as_the_fixed_one(per, count):
     module = pool("alpha", alpha=0.25, learnable=True, per=per)
     assert sum(weight.numel() for weight in module.parameters()) == count
     torch.testing.assert_close(module(sample()), pool("alpha", alpha=0.25)(sample()), atol=1e-6, rtol=0)
+
+
+def test_the_reflection_for_gpus_is_torchs():
+    assert torch.equal(reflected(sample(5, 7), 1, 2), F.pad(sample(5, 7), (1, 2, 1, 2), "reflect"))
+
+
+def test_large_windows_rank_as_a_stable_sort_does():
+    values = torch.tensor([-0.0, 0, 1, -1, 1e-40, -1e-40, 2.5, -3e38, -torch.inf, torch.nan, -torch.nan])
+    x = values[torch.randint(len(values), (50, 40), generator=torch.Generator().manual_seed(0))].requires_grad_()
+    ours, theirs = ranked(x)[0], x.sort(dim=-1, descending=True, stable=True).values
+    slope = torch.arange(40.0).expand(50, -1)
+    assert torch.equal(*(torch.autograd.grad(each, x, slope)[0] for each in (ours, theirs)))

@@ -1,0 +1,91 @@
+"""Operators alone, forward and backward, on one thread or a GPU. Usage: alone.py top-k|operators cpu|cuda."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import torch
+from formulas import Formulas
+from tabulate import tabulate
+from torch import Tensor
+
+from poolbench import InputError, create_operator
+from poolbench.engine.speed import both_ways, seconds_of
+from poolbench.operators import poolbench_operators
+
+DEVICE = torch.device(sys.argv[2])
+TUNED, HELD_OUT = ((64, 64, 32, 32), (24, 40, 45, 37)) if DEVICE.type == "cpu" else ((256, 64, 96, 96), None)
+CASES: dict[str, tuple[Sequence[int], dict[str, int]]] = {
+    "2×2": ((32, 64, 32, 32), {"size": 2}),
+    "3×3, stride 2": ((32, 64, 32, 32), {"size": 3, "stride": 2}),
+    "global 8×8": ((64, 256, 8, 8), {"output_size": 1}),
+}
+UNLIKE = {"stochastic", "s3pool", "fractional-max", "spectral"}
+"""Random, or unlike at the highest frequency. Every other formula must give what the operator gives."""
+
+
+def fastest(runs: Sequence[Callable[[], object]]) -> list[float]:
+    """Taking turns, so that all meet the same load."""
+    rounds, deadline = list[list[float]](), time.perf_counter() + 0.3
+    while len(rounds) < 5 or time.perf_counter() < deadline:
+        rounds.append([seconds_of(run, DEVICE) for run in runs])
+    return [min(times) for times in zip(*rounds, strict=True)]
+
+
+def maps(shape: Sequence[int]) -> Tensor:
+    x = torch.randn(*shape, device=DEVICE).tanh()
+    return x.contiguous(memory_format=torch.channels_last).requires_grad_()
+
+
+def top_k() -> Iterator[list[object]]:
+    for shape, size, name in (
+        (shape, size, name)
+        for shape in filter(None, (TUNED, HELD_OUT))
+        for size in (2, 3, 4)
+        for name in (("avg-topk", "t-max-avg") if shape == TUNED else ("t-max-avg",))
+    ):
+        x, ours, formulas = maps(shape), create_operator(name, size=size), Formulas(shape[1], size, size)
+        plain = formulas.named(name)
+        assert plain
+        torch.testing.assert_close(ours(x), plain(x))
+        torch.compiler.reset()
+        rival = torch.compile(plain, dynamic=False) if x.is_cpu else plain
+        copy = partial(torch.empty_like(x).copy_, x.detach())
+        own, slow, peak, copying = fastest([*(both_ways(pool, x, []) for pool in (ours, rival, formulas.max)), copy])
+        # Both passes must at least move the map and the pooled map once each; a copy moves the map twice.
+        share = (1 + 1 / size**2) * copying / own
+        title = "×".join(map(str, shape)) + ", held out" * (shape == HELD_OUT)
+        yield [name, title, size, own * 1e3, slow / own, own / peak, f"{share:.0%}"]
+
+
+def operators() -> Iterator[list[object]]:
+    for name in (each.name for each in poolbench_operators() if each.name != "identity"):
+        cells: list[object] = [name]
+        for shape, geometry in CASES.values():
+            x, size = maps(shape), geometry.get("size", shape[2])
+            formulas = Formulas(shape[1], size, geometry.get("stride", 2 if "size" in geometry else size)).to(DEVICE)
+            try:
+                ours, plain = create_operator(name, channels=shape[1], **geometry).to(DEVICE), formulas.named(name)
+            except InputError:
+                plain = None
+            if not plain or (name == "spp" and "size" in geometry):
+                cells += [None, None]
+                continue
+            if name not in UNLIKE:
+                torch.testing.assert_close(ours(x), plain(x), rtol=1e-3, atol=1e-4)
+            pools = [(ours, ours.parameters()), (plain, formulas.parameters()), (formulas.max, [])]
+            own, slow, peak = fastest([both_ways(pool, x, list(weights)) for pool, weights in pools])
+            cells += [slow / own, own / peak]
+        yield cells
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    if sys.argv[1] == "top-k":
+        rival = "compiled " * (DEVICE.type == "cpu") + "unfold + topk"
+        rows, headers = top_k(), ["operator", "map", "window", "ms", f"× faster than {rival}", "× max", "bandwidth"]
+    else:
+        rows, headers = operators(), ["operator", *(f"{c}: {each}" for c in CASES for each in ("faster", "× max"))]
+    print(tabulate(list(rows), headers, "github", floatfmt=".1f"), end="\n\n")

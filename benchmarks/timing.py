@@ -1,0 +1,48 @@
+"""Times one study one way, as a whole process with cold caches."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from studies import Study, arrays, recipe, sample
+
+HERE = Path(__file__).parent
+WAYS = ["poolbench", "tuned-eager", "tuned-compiled", "usual"]
+CACHES = ["TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "POOLBENCH_CACHE"]
+
+
+class Timing(NamedTuple):
+    seconds: float
+    accuracy: float
+    """The mean over all trials."""
+    scaled: bool = False
+    """The script ran a sample, and the time of its trials was scaled up."""
+
+
+def time_way(way: str, whole: Study, limit: float | None = None) -> Timing:
+    study = sample(whole, way)
+    with tempfile.TemporaryDirectory() as name:
+        folder, (script, _, mode) = Path(name), way.partition("-")
+        np.savez(data := folder / "data.npz", allow_pickle=False, **arrays(study))
+        (folder / "recipe.yaml").write_text(json.dumps(recipe(study, data)))
+        command = [str(HERE / f"{script}.py"), json.dumps(asdict(study)), str(data), mode]
+        if way == "poolbench":
+            command = ["-m", "poolbench", "run", "recipe.yaml", "--out", "out", "--device", study.device]
+        cold = os.environ | dict.fromkeys(CACHES, name) | ({} if study.compiler else {"CXX": "absent", "PATH": name})
+        start = time.perf_counter()
+        output = subprocess.check_output([sys.executable, *command], cwd=folder, env=cold, timeout=limit)
+        seconds = time.perf_counter() - start
+        if way == "poolbench":
+            trials = json.loads((folder / "out" / "report.json").read_bytes())["trials"]
+            return Timing(seconds, statistics.mean(trial["metrics"]["accuracy"] for trial in trials))
+    result = json.loads(output)
+    rest = result["seconds"] * (whole.work / study.work - 1)
+    return Timing(seconds + rest, statistics.mean(result["accuracies"]), study != whole)
