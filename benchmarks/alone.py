@@ -1,9 +1,11 @@
 """Operators alone, forward and backward, on one thread or a GPU. Usage: alone.py top-k|operators cpu|cuda."""
 
+import itertools
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from formulas import Formulas
@@ -16,7 +18,7 @@ from poolbench.operators import poolbench_operators
 
 DEVICE = torch.device(sys.argv[2])
 TUNED, HELD_OUT = ((64, 64, 32, 32), (24, 40, 45, 37)) if DEVICE.type == "cpu" else ((256, 64, 96, 96), None)
-CASES: dict[str, tuple[Sequence[int], dict[str, int]]] = {
+CASES: dict[str, tuple[Sequence[int], dict[str, Any]]] = {
     "2×2": ((32, 64, 32, 32), {"size": 2}),
     "3×3, stride 2": ((32, 64, 32, 32), {"size": 3, "stride": 2}),
     "global 8×8": ((64, 256, 8, 8), {"output_size": 1}),
@@ -39,12 +41,8 @@ def maps(shape: Sequence[int]) -> Tensor:
 
 
 def top_k() -> Iterator[list[object]]:
-    for shape, size, name in (
-        (shape, size, name)
-        for shape in filter(None, (TUNED, HELD_OUT))
-        for size in (2, 3, 4)
-        for name in (("avg-topk", "t-max-avg") if shape == TUNED else ("t-max-avg",))
-    ):
+    cases = [(TUNED, "avg-topk"), (TUNED, "t-max-avg"), *([(HELD_OUT, "t-max-avg")] if HELD_OUT else [])]
+    for (shape, name), size in itertools.product(cases, (2, 3, 4)):
         x, ours, formulas = maps(shape), create_operator(name, size=size), Formulas(shape[1], size, size)
         plain = formulas.named(name)
         assert plain
@@ -74,7 +72,7 @@ def operators() -> Iterator[list[object]]:
                 continue
             if name not in UNLIKE:
                 torch.testing.assert_close(ours(x), plain(x), rtol=1e-3, atol=1e-4)
-            pools = [(ours, ours.parameters()), (plain, formulas.parameters()), (formulas.max, [])]
+            pools: list[Any] = [(ours, ours.parameters()), (plain, formulas.parameters()), (formulas.max, [])]
             own, slow, peak = fastest([both_ways(pool, x, list(weights)) for pool, weights in pools])
             cells += [slow / own, own / peak]
         yield cells

@@ -74,14 +74,14 @@ class Formulas(nn.Module):
     def detail_preserving(self, x: Tensor) -> Tensor:
         window, (alpha, power) = self.windows(x), self.logs.exp()
         detail = (window - window.mean(-1, keepdim=True)).square() + 0.001
-        weights = alpha + (detail / detail.mean(-1, keepdim=True)).pow(power / 2)
+        weights: Tensor = alpha + (detail / detail.mean(-1, keepdim=True)).pow(power / 2)
         return (weights * window).sum(-1) / weights.sum(-1)
 
     def gated(self, x: Tensor) -> Tensor:
         return torch.lerp(self.mean(x), self.peak(x), (self.windows(x) @ self.mask).sigmoid())
 
     def lip(self, x: Tensor) -> Tensor:
-        weights = (12 * self.norm(self.dense(x)).sigmoid()).exp()
+        weights: Tensor = (12 * self.norm(self.dense(x)).sigmoid()).exp()
         return self.mean(x * weights) / self.mean(weights)
 
     def universal(self, x: Tensor) -> Tensor:

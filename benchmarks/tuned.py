@@ -1,7 +1,7 @@
 """The tuned script: resident data, channels_last, fused Adam, `torch.compile` and a process per core.
 
 It also has those of poolbench's tricks that a script can borrow: the allocator settings, flushed denormals, tanh
-through sigmoid, and top-K without a sort where that is faster. On a GPU each trial replays one CUDA graph.
+through sigmoid, and top-K without a sort. On a GPU each trial replays one CUDA graph.
 
 Usage: tuned.py STUDY_AS_JSON DATA.npz compiled|eager. Prints the test accuracies and the seconds in trials, as JSON.
 """
@@ -50,15 +50,31 @@ class Pool(nn.Module):
         if self.name == "tempered":
             weights = (x / self.value).exp()
             return mean(x * weights) / mean(weights)
-        if self.k == size**2 - 1:
-            top = (size**2 * mean(x) + peak(-x)) / self.k
-            largest = peak(x) if self.name == "t-max-avg" else top
+        top = (size**2 * mean(x) + peak(-x)) / self.k if self.k == size**2 - 1 else self.top_mean(x)
+        if self.name == "avg-topk":
+            return top
+        largest = peak(x)
+        return torch.where(largest >= THRESHOLD, largest, top)
+
+    def top_mean(self, x: Tensor) -> Tensor:
+        """By compare-and-swap, which takes half as long as `topk` or as taking maxima one by one."""
+        size, stride, padding, ceil_mode = self.windows
+        extra = -x.shape[-1] % size * ceil_mode
+        x = F.pad(x, (padding, padding + extra) * 2, value=-1) if padding or extra else x
+        if size == stride and x.shape[-1] % size == 0:
+            values = x.unflatten(3, (-1, size)).unflatten(2, (-1, size)).permute(3, 5, 0, 2, 4, 1)
         else:
-            extra = -x.shape[-1] % size * ceil_mode
-            x = F.pad(x, (padding, padding + extra) * 2, value=-1) if padding or extra else x
-            values = x.unfold(2, size, stride).unfold(3, size, stride).flatten(-2).topk(self.k).values
-            top, largest = values.mean(-1), values[..., 0]
-        return top if self.name == "avg-topk" else torch.where(largest >= THRESHOLD, largest, top)
+            values = x.unfold(2, size, stride).unfold(3, size, stride).permute(4, 5, 0, 2, 3, 1)
+        values, top = values.contiguous().flatten(0, 1), list[Tensor]()
+        with torch.no_grad():
+            for value in values:
+                for place, held in enumerate(top):
+                    top[place], value = torch.maximum(held, value), torch.minimum(held, value)
+                top += [value] * (len(top) < self.k)
+            above = (values > top[-1]).float()
+            tied = (values == top[-1]).float()
+            shares = (above + tied * ((self.k - above.sum(0)) / tied.sum(0))) / self.k
+        return (values * shares).sum(0).permute(0, 3, 1, 2)
 
 
 @cache

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from poolbench.kernels.formulas import random_state
+from poolbench.plugin.operator import WindowPool
 
 
 def obstacle(step: Callable[[], object], models: Sequence[nn.Module], device: torch.device) -> str | None:
@@ -26,8 +27,11 @@ def obstacle(step: Callable[[], object], models: Sequence[nn.Module], device: to
 
 
 def _attributes(models: Sequence[nn.Module]) -> dict[tuple[nn.Module, str], object]:
-    modules = (module for model in models for module in model.modules())
-    return {(module, name): value for module in modules for name, value in (vars(module) | module._buffers).items()}
+    found: dict[tuple[nn.Module, str], object] = {}
+    for module in (module for model in models for module in model.modules()):
+        private = module.operator.__pydantic_private__ if isinstance(module, WindowPool) else None
+        found |= {(module, name): value for name, value in (vars(module) | module._buffers | (private or {})).items()}
+    return found
 
 
 def _same(a: object, b: object) -> bool:

@@ -51,7 +51,7 @@ class Operators(nn.Module):
     def forward(self, x: Tensor, activation: Activation | None = None) -> Tensor:
         if not suits_kernels(x):
             groups = self._plan(x, activation, kernels=False)
-        elif not (groups := self._plans.get(key := (x.shape[1:], x.dtype, activation, self.training), [])):
+        elif not (groups := self._plans.get(key := (x.shape, x.dtype, x.requires_grad, activation, self.training), [])):
             groups = self._plans[key] = self._plan(x, activation, kernels=True)
         pooled = []
         for (operators, widths, job), part in zip(groups, split(x, [sum(each.widths) for each in groups]), strict=True):

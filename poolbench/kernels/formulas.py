@@ -72,30 +72,32 @@ def weight_table(weights: Mapping[str, Tensor], like: Tensor) -> Tensor:
 
 
 def find_formula(
-    reduce: Reduction, weights: Mapping[str, Tensor], like: Tensor, values: int, activation: Activation | None
+    reduce: Reduction, weights: Mapping[str, Tensor], like: Tensor, activation: Activation | None
 ) -> Formula | None:
-    """Of `reduce(activation(window), **weights)`, for windows of `values` values from maps such as `like`.
+    """Of `reduce(activation(window), **weights)`, for windows with the shape, type and need of a gradient of `like`.
 
     None if the reduction is random, keeps state, or uses anything that has no rule: then torch runs it as it is.
     """
-    dtype, source = torch.promote_types(like.dtype, torch.float32), torch.Generator().manual_seed(0)
+    source, (images, channels, height, width, values) = torch.Generator().manual_seed(0), like.shape
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
-        window = torch.randn(2, like.shape[1], 3, 2, values, generator=source, dtype=dtype).requires_grad_()
-        # Weights that differ between channels show whether each channel gets its own.
-        varied = {
-            name: (each.detach().cpu() + torch.rand(each.shape, generator=source) / 16).to(dtype)
-            for name, each in weights.items()
-        }
-        varied = {name: each.requires_grad_(weights[name].requires_grad) for name, each in varied.items()}
+        window = torch.randn(2, channels, 3, 2, values, generator=source, dtype=like.dtype).requires_grad_()
+        varied = {}
+        for name, weight in weights.items():  # weights that differ show whether each channel gets its own
+            varied[name] = (weight.detach().cpu() + torch.rand(weight.shape, generator=source) / 16).to(like.dtype)
+            varied[name].requires_grad_(weight.requires_grad)
 
-        def run() -> Tensor:
+        def run(window: Tensor) -> Tensor:
             return reduce(getattr(window, activation)() if activation else window.clone(), **varied)
 
         try:
             with _without_chance():
                 formula, result = _trace(run, window, varied)
-                steady = all(torch.allclose(run(), result, 0, 0, equal_nan=True) for _ in range(_REPEATS))
-            return formula if steady and _agrees(formula, result, window, varied) else None
+                if not all(torch.allclose(run(window), result, 0, 0, equal_nan=True) for _ in range(_REPEATS)):
+                    return None
+                with torch.set_grad_enabled(like.requires_grad):  # the real call must not take another branch
+                    real = run(window[:1, :, :1, :1].expand(images, -1, height, width, -1))
+            same = torch.allclose(real[-1, :, -1, -1], result[0, :, 0, 0], 1e-4, _noise(result), equal_nan=True)
+            return formula if same and _agrees(formula, result, window, varied) else None
         except Exception:  # whatever a plugin's code makes of the trace, its real call decides
             return None
 
@@ -119,7 +121,7 @@ def random_state() -> tuple[bytes, tuple[Any, ...], bytes]:
     return torch.get_rng_state().numpy().tobytes(), random.getstate(), pickle.dumps(np.random.get_state())
 
 
-def _trace(run: Callable[[], Tensor], window: Tensor, weights: Mapping[str, Tensor]) -> tuple[Formula, Tensor]:
+def _trace(run: Reduction, window: Tensor, weights: Mapping[str, Tensor]) -> tuple[Formula, Tensor]:
     record = Record(is_double=window.dtype == torch.float64)
     tracer = Tracer(record, window.shape[:4])
     tracer.declare(window, Scope.WINDOW)
@@ -128,7 +130,7 @@ def _trace(run: Callable[[], Tensor], window: Tensor, weights: Mapping[str, Tens
     for weight in weights.values():
         tracer.declare(weight, Scope.CHANNEL if _is_per_channel(weight, window.shape[1]) else Scope.NOTHING)
     with tracer:
-        result = run()
+        result = run(window)
     if result.shape != window.shape[:4] or result.dtype != window.dtype or len(record.steps) > _MOST_STEPS:
         raise NotImplementedError
     term = tracer.shadow(result).terms.item()

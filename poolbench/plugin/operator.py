@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, ClassVar, Self
 
 from torch import Tensor, nn
 
-from poolbench.kernels.pooling import Run
+from poolbench.kernels.formulas import Activation
+from poolbench.kernels.pooling import Job, Run
 from poolbench.plugin.component import Component
 from poolbench.plugin.geometry import Geometry
 from poolbench.plugin.reducing import ReducingPool
@@ -68,6 +69,8 @@ class WindowOperator(Operator):
 class WindowPool(ReducingPool):
     """Applies a window reduction over a map."""
 
+    is_foreign = True
+
     def __init__(self, operator: WindowOperator, channels: int, geometry: Geometry) -> None:
         super().__init__(geometry)
         self.operator = operator
@@ -76,6 +79,10 @@ class WindowPool(ReducingPool):
 
     def weights_for(self, x: Tensor) -> dict[str, Tensor]:
         return {name: self.weights[name] for name in self.weights}
+
+    def job(self, x: Tensor, activation: Activation | None) -> Job | None:
+        """Private attributes may hold state, which a kernel would freeze."""
+        return None if self.operator.__pydantic_private__ else super().job(x, activation)
 
     def reduce_region(self, window: Tensor, rows: Run, columns: Run, /, **weights: Tensor) -> Tensor:
         return (self.sample if self.training else self.reduce)(window, **weights)

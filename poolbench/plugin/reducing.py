@@ -21,6 +21,9 @@ _WORTH_A_KERNEL = 2**14
 class ReducingPool(nn.Module):
     """Subclasses define `reduce_region`, and `weights_for` if it takes weights."""
 
+    is_foreign = False
+    """The reduction is others' code, which may look at the batch's size or at whether gradients are wanted."""
+
     def __init__(self, geometry: Geometry) -> None:
         super().__init__()
         self.geometry = geometry
@@ -41,9 +44,11 @@ class ReducingPool(nn.Module):
 
     def job(self, x: Tensor, activation: Activation | None) -> Job | None:
         """How kernels pool `activation(x)`, if they can."""
-        key = x.shape[1:], x.dtype, activation, self.training, *(each.requires_grad for each in self.parameters())
+        call = (len(x), x.requires_grad and torch.is_grad_enabled()) if self.is_foreign else None
+        trains = (each.requires_grad for each in self.parameters())
+        key = x.shape[1:], x.dtype, activation, self.training, call, *trains
         if key not in self._jobs:
-            self._jobs[key] = self._find_job(x, activation)
+            self._jobs[key] = self._find_job(x, activation, call)
         return self._jobs[key]
 
     def forward(self, x: Tensor) -> Tensor:
@@ -53,13 +58,17 @@ class ReducingPool(nn.Module):
         y = _TwiceDifferentiable.apply(self, y, x, *self.parameters()) if y.requires_grad else y
         return y.contiguous() if x.is_contiguous() else y
 
-    def _find_job(self, x: Tensor, activation: Activation | None) -> Job | None:
+    def _find_job(self, x: Tensor, activation: Activation | None, call: tuple[int, bool] | None) -> Job | None:
         if not (axes := _axes(self.geometry, *x.shape[2:])):
             return None
         formulas = []
         for rows, columns in itertools.product(axes[0].runs, axes[1].runs):
-            reduce, values = partial(self._reduce, rows, columns), rows.length * columns.length
-            if not (formula := find_formula(reduce, self.weights_for(x), x, values, activation)):
+            images, height, width = (call[0], rows.windows, columns.windows) if call else (1, 1, 1)
+            like = torch.empty((), dtype=torch.promote_types(x.dtype, torch.float32))
+            like = like.expand(images, x.shape[1], height, width, rows.length * columns.length)
+            like.requires_grad_(bool(call and call[1]))
+            reduce = partial(self._reduce, rows, columns)
+            if not (formula := find_formula(reduce, self.weights_for(x), like, activation)):
                 return None
             formulas.append(formula)
         return Job(axes, (tuple(formulas),))

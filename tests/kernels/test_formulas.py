@@ -70,6 +70,9 @@ LEFT_TO_TORCH = {
     "across-images": lambda w: w.sum(-1) * (w.amax(0).amax(-1) < 100),
     "flipped": lambda w: w.flip(2).sum(-1),
     "branching": lambda w: w.sum(-1) if w.max() < 100 else w.mean(-1),
+    "by-batch": lambda w: w.sum(-1) * (2 if len(w) == 7 else 1),
+    "by-map": lambda w: w.sum(-1) / w.shape[2],
+    "by-mode": lambda w: w.sum(-1) if w.requires_grad else w.mean(-1),
     "in-place": lambda w: w.mul_(2).sum(-1),
     "own-gradient": lambda w: Straight.apply(w).sum(-1),
     "hooked": hooked,
@@ -113,9 +116,22 @@ def test_each_rule_has_torchs_value_and_gradient(name):
 @pytest.mark.parametrize("name", LEFT_TO_TORCH)
 def test_what_a_kernel_could_get_wrong_is_left_to_torch(name):
     states = torch.get_rng_state(), random.getstate()
-    assert pool_of(LEFT_TO_TORCH[name]).job(coarse(2, 5, 4, 4), None) is None
+    assert pool_of(LEFT_TO_TORCH[name]).job(coarse(7, 5, 4, 4), None) is None
     assert torch.equal(torch.get_rng_state(), states[0])
     assert random.getstate() == states[1]
+
+
+def test_an_operator_with_private_state_runs_at_every_call():
+    class Cooling(WindowOperator):
+        name = "cooling"
+        _calls: int = 0
+
+        def reduce(self, window):
+            self._calls += 1
+            return window.mean(-1) * (self._calls <= 100)
+
+    pool = Cooling().build(1, Geometry(2))
+    assert sum(pool(torch.ones(1, 1, 2, 2)).item() for _ in range(110)) == 100
 
 
 def test_weights_of_every_usual_shape_learn():

@@ -68,10 +68,10 @@ def test_fail_fast_stops_at_the_first_failure(run, recipe, write):
 
 
 def test_running_out_of_memory_halves_the_cohort(run, recipe, trained, monkeypatch):
-    def cramped(cohort, *rest, train=training.train):
-        if len(cohort.entrants) > 2:
+    def cramped(cohorts, *rest, train=training.train):
+        if len(cohorts[0].entrants) > 2:
             raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
-        return train(cohort, *rest)
+        return train(cohorts, *rest)
 
     monkeypatch.setattr(training, "train", cramped)
     assert run(recipe | {"operators": ["alpha", "min"], "seeds": 1}).ok
