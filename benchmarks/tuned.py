@@ -74,7 +74,7 @@ class Pool(nn.Module):
             above = (values > top[-1]).float()
             tied = (values == top[-1]).float()
             shares = (above + tied * ((self.k - above.sum(0)) / tied.sum(0))) / self.k
-        return (values * shares).sum(0).permute(0, 3, 1, 2)
+        return torch.sum(values * shares, 0).permute(0, 3, 1, 2)
 
 
 @cache
@@ -96,12 +96,19 @@ def augmented(x: Tensor) -> Tensor:
 @torch.no_grad()
 def accuracy(model: nn.Module, images: Tensor, labels: Tensor) -> float:
     model.eval()
-    guesses = torch.cat([model(x.permute(0, 3, 1, 2)).argmax(1) for x in images.split(128 if images.is_cpu else 2000)])
+    guesses = torch.cat(
+        [model(read(x.permute(0, 3, 1, 2))).argmax(1) for x in images.split(128 if images.is_cpu else 2000)]
+    )
     return float((guesses == labels).float().mean())
 
 
+def read(x: Tensor) -> Tensor:
+    """No window of `simple-cnn` depends on the last two rows and columns."""
+    return x[..., :30, :30].contiguous(memory_format=torch.channels_last) if STUDY.architecture == "simple-cnn" else x
+
+
 def loss(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-    return F.cross_entropy(model(x), y)
+    return F.cross_entropy(model(read(x)), y)
 
 
 def replaying(step: Callable[[Tensor], None], example: Tensor) -> Callable[[Tensor], None]:

@@ -3,6 +3,7 @@
 import gc
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -59,22 +60,25 @@ def capture(
     """
     images, targets = (each.clone() for each in batch)
 
-    def attempt(take: Step) -> Tensor:
-        restart()
-        return torch.stack([take(*(each.roll(shift, 0) for each in batch)) for shift in range(_TRIAL_STEPS)])
-
-    expected = attempt(step)  # this also builds every kernel and workspace
-    try:
-        replay, scores = record(lambda: step(images, targets), sources)
-    except RuntimeError as error:
-        raise CaptureError(describe(error)) from error
-
-    def replayed(next_images: Tensor, next_targets: Tensor) -> Tensor:
+    def fed(run: Callable[[], Tensor], next_images: Tensor, next_targets: Tensor) -> Tensor:
         images.copy_(next_images)
         targets.copy_(next_targets)
-        replay()
-        return scores.clone()
+        return run().clone()
 
+    def attempt(run: Callable[[], Tensor]) -> Tensor:
+        restart()
+        return torch.stack([fed(run, *(each.roll(shift, 0) for each in batch)) for shift in range(_TRIAL_STEPS)])
+
+    def replayed() -> Tensor:
+        replay()
+        return scores
+
+    plain = partial(step, images, targets)
+    expected = attempt(plain)  # this also builds every kernel and workspace
+    try:
+        replay, scores = record(plain, sources)
+    except RuntimeError as error:
+        raise CaptureError(describe(error)) from error
     if not torch.allclose(attempt(replayed), expected, rtol=1e-3, atol=1e-3, equal_nan=True):
         raise CaptureError("replayed, a step computes something else")
-    return replayed
+    return partial(fed, replayed)

@@ -13,6 +13,7 @@ from torch.fx.node import map_aggregate
 
 from poolbench.engine import narrow_conv, winograd
 from poolbench.engine.table import Table
+from poolbench.plugin import Geometry
 
 _PADDINGS: dict[object, int] = {(0, 0): 0, "valid": 0, (1, 1): 1, "same": 1}
 
@@ -99,7 +100,8 @@ class Conv(_Affine):
         self.is_plain = usual and layer.padding == (0, 0)
         self.tiled_padding = _PADDINGS.get(layer.padding) if usual and layer.kernel_size == (3, 3) else None
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, windows: tuple[int, int, int] | None = None) -> Tensor:
+        """`windows` is the size, stride and padding of those that alone read the result. It may end where they do."""
         weight = self.weight.permute(0, 1, 3, 4, 2)
         if self._covers(*x.shape[2:]):  # a matrix product, with the taps that lie on the map
             (top, left), (height, width) = self.margins, x.shape[2:]
@@ -107,10 +109,10 @@ class Conv(_Affine):
             vectors = x.unflatten(1, (self.members, -1)).permute(1, 0, 3, 4, 2).flatten(2)
             return self.multiply(vectors, weight.flatten(2)).transpose(0, 1).flatten(1)[..., None, None]
         x, padding = x.contiguous(memory_format=torch.channels_last), self.tiled_padding
-        if padding is not None and winograd.pays(x, weight, padding):
+        if padding is not None and winograd.pays(x, weight, size := _read_size(x, padding, windows)):
             biases = [None] * self.members if self.bias is None else self.bias.unbind()
             members = zip(split(x, [weight.shape[-1]] * self.members), weight.unbind(), biases, strict=True)
-            return join([winograd.convolve(*member, padding) for member in members])
+            return join([winograd.convolve(*member, padding, size) for member in members])
         weight = weight.flatten(0, 1).permute(0, 3, 1, 2)
         if self.is_plain and narrow_conv.pays(x, weight):
             return narrow_conv.convolve(x, weight, self.flat_bias(), self.groups)
@@ -120,6 +122,12 @@ class Conv(_Affine):
         """Whether the filter takes one position, at which it covers the whole map."""
         axes = zip(extents, self.weight.shape[3:], self.margins, self.stride, strict=False)
         return bool(self.margins) and all(n + pad <= k and n + 2 * pad - k < step for n, k, pad, step in axes)
+
+
+def _read_size(x: Tensor, padding: int, windows: tuple[int, int, int] | None) -> list[int]:
+    """Of a 3×3 convolution's result."""
+    extents = [extent + 2 * padding - 2 for extent in x.shape[2:]]
+    return [Geometry(*windows).bounds(extent)[-1][1] for extent in extents] if windows else extents
 
 
 class BatchNorm(_Affine):

@@ -46,9 +46,18 @@ class Operators(nn.Module):
             else:
                 self.operators.append(RankPool(members[0].geometry, [mix for each in members for mix in each.mixes]))
                 self.counts.append(len(members))
+        self._is_empty = all(type(operator) is nn.Identity for operator in operators)
         self._plans: dict[tuple[object, ...], list[_Group]] = {}
 
+    def windows(self) -> tuple[int, int, int] | None:
+        """Their size, stride and padding, if every operator reads such windows and nothing else."""
+        geometry, *others = {each.geometry if isinstance(each, ReducingPool) else None for each in self.operators}
+        usual = geometry and geometry.size and not geometry.ceil_mode and not others
+        return (geometry.size, geometry.stride, geometry.padding) if geometry and usual else None
+
     def forward(self, x: Tensor, activation: Activation | None = None) -> Tensor:
+        if self._is_empty:
+            return _activated(x, activation)
         if not suits_kernels(x):
             groups = self._plan(x, activation, kernels=False)
         elif not (groups := self._plans.get(key := (x.shape, x.dtype, x.requires_grad, activation, self.training), [])):
@@ -84,12 +93,16 @@ class _Group(NamedTuple):
     job: Job | None
 
 
+def _activated(x: Tensor, activation: Activation | None) -> Tensor:
+    activated: Tensor = x if activation is None else tanh(x) if activation == "tanh" else x.relu()
+    return activated
+
+
 def _call(operator: nn.Module, x: Tensor, activation: Activation | None) -> Tensor:
     """Others' code runs in full precision, on a copy that it cannot damage a neighbour through."""
     own, wide = x, torch.promote_types(x.dtype, torch.float32)
     if type(operator) is not RankPool:
         own = x.to(wide, memory_format=torch.channels_last, copy=True)
-    own = own if activation is None else tanh(own) if activation == "tanh" else own.relu()
     with precision(x, mixed=False):
-        pooled: Tensor = operator(own)
+        pooled: Tensor = operator(_activated(own, activation))
     return pooled.to(x.dtype, memory_format=torch.channels_last)

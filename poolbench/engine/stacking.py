@@ -79,6 +79,7 @@ class Stack(nn.Module):
                 modules[node.target] = replacement
             elif replacement:
                 node.op, node.target = "call_function", replacement
+        _tell_convolutions_their_readers(graph, modules)
         return fx.GraphModule(modules, graph)
 
     def _fuse_activations(self, graph: fx.Graph) -> None:
@@ -153,6 +154,15 @@ class Stack(nn.Module):
         if isinstance(target, str):  # `view` fails on channels_last, where `reshape` copies
             target = partial(_method, "reshape" if target == "view" else target)
         return stacked.EachMember([target] * members)
+
+
+def _tell_convolutions_their_readers(graph: fx.Graph, modules: dict[str, nn.Module]) -> None:
+    """A 2×2 pool never reads the last row of a 13×13 map, so that row need not be computed."""
+    for node in graph.nodes:
+        if isinstance(modules.get(node.target), stacked.Conv) and len(node.users) == 1:
+            site = modules.get(next(iter(node.users)).target)
+            if isinstance(site, Operators) and (windows := site.windows()):
+                node.kwargs = {**node.kwargs, "windows": windows}
 
 
 def _method(name: str, value: Any, *args: Any, **kwargs: Any) -> Any:

@@ -18,6 +18,7 @@ from poolbench.kernels.maps import Index, Map
 from poolbench.kernels.values import Value
 
 Matrix = tuple[tuple[float, ...], ...]
+Size = Sequence[int]
 
 _TILE, _SPAN = 4, 6
 _POINTS = (0, 1, -1, 0.5, -2)
@@ -40,7 +41,6 @@ def _matrix(array: Any) -> Matrix:
 
 
 _WINDOW, _BLOCK, _FILTER = map(_matrix, (np.linalg.inv(_powers(_SPAN)).T, _powers(_TILE), _powers(3)))
-_FLIPPED = tuple(row[::-1] for row in _FILTER)
 
 
 def _both_sides(matrix: Sequence[Sequence[float]], tile: list[list[Value]]) -> list[list[Value]]:
@@ -66,6 +66,18 @@ def _collect(row: Index, column: Index, planes: Map, bias: Map, y: Map, matrix: 
     for i, line in enumerate(_both_sides(list(zip(*matrix, strict=True)), tile)):
         for j, value in enumerate(line):
             y[row * _TILE + i, column * _TILE + j] = value + bias[()]
+
+
+def _overlap(row: Index, column: Index, planes: Map, dx: Map, padding: int) -> None:
+    """The transpose of spreading windows. They overlap, so a 4×4 cell also gathers from the tiles before it."""
+    lines = [*zip(*_WINDOW, strict=True), *[(0,) * _SPAN] * _TILE]
+    matrix = [lines[place + _TILE] + lines[place] for place in range(_TILE)]
+    used = [place for place in range(2 * _SPAN) if any(line[place] for line in matrix)]
+    places = [divmod(place - _SPAN, _SPAN) for place in used]
+    tile = [[planes[row + up, column + back, i * _SPAN + j] for back, j in places] for up, i in places]
+    for i, line in enumerate(_both_sides([[line[place] for place in used] for line in matrix], tile)):
+        for j, value in enumerate(line):
+            dx[row * _TILE + i - padding, column * _TILE + j - padding] = value
 
 
 def _grid(x: Tensor) -> tuple[int, int]:
@@ -100,42 +112,39 @@ class _Convolution(torch.autograd.Function):
     """Maps are N×H×W×C, and the weight is K×3×3×C."""
 
     @staticmethod
-    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> Tensor:
-        height, width = (extent + 2 * padding - 2 for extent in x.shape[1:3])
-        y = torch.empty(len(x), len(weight), height, width, dtype=x.dtype, memory_format=torch.channels_last)
-        filters = _planes(weight, (1, 1), _FILTER).mT
+    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None, padding: int, size: Size) -> Tensor:
+        y = torch.empty(len(x), len(weight), *size, dtype=x.dtype, memory_format=torch.channels_last)
+        filters = _planes(weight, (1, 1), _FILTER)
         for result, source in _chunks(y.permute(0, 2, 3, 1), x):
-            _fill(result, _planes(source, _grid(result), _WINDOW, padding) @ filters, _BLOCK, bias)
-        context.save_for_backward(x, weight)
+            _fill(result, _planes(source, _grid(result), _WINDOW, padding) @ filters.mT, _BLOCK, bias)
+        context.save_for_backward(x, filters)
         context.padding = padding
         return y
 
     @staticmethod
     @once_differentiable
-    def backward(context: Any, dy: Tensor) -> tuple[Tensor, Tensor, Tensor | None, None]:
-        """dx is a convolution of dy with the flipped filters, and the planes of dy serve the weight's gradient too."""
-        (x, weight), dy = context.saved_tensors, dy.permute(0, 2, 3, 1).contiguous()
-        dx, filters = x.new_empty(x.shape), _planes(weight, (1, 1), _FLIPPED)
-        total, slope = filters.new_empty(filters.shape), weight.new_empty(weight.shape)
-        for number, (result, source, gradient) in enumerate(_chunks(dx, x, dy)):
-            planes = _planes(gradient, _grid(x), _WINDOW, 2 - context.padding)
-            _fill(result, planes @ filters, _BLOCK)
-            total.baddbmm_(planes.mT, _planes(source, _grid(x), _BLOCK), beta=min(number, 1))
-        _fill(slope, total, _FLIPPED)
-        return dx, slope, dy.sum((0, 1, 2)) if context.needs_input_grad[2] else None, None
+    def backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (x, filters), dy, padding = context.saved_tensors, dy.permute(0, 2, 3, 1).contiguous(), context.padding
+        dx, total, grid = x.new_empty(x.shape), filters.new_empty(filters.shape), _grid(dy)
+        rows, columns = (-(-(extent + padding) // _TILE) for extent in x.shape[1:3])
+        for number, (gradient, source, result) in enumerate(_chunks(dy, x, dx)):
+            planes = _planes(gradient, grid, _BLOCK)
+            launch(_overlap, (rows, columns), (_by_image(planes @ filters, grid), result), padding)
+            total.baddbmm_(planes.mT, _planes(source, grid, _WINDOW, padding), beta=min(number, 1))
+        _fill(slope := x.new_empty(dy.shape[3], 3, 3, x.shape[3]), total, _FILTER)
+        return dx, slope, dy.sum((0, 1, 2)) if context.needs_input_grad[2] else None, None, None
 
 
-def pays(x: Tensor, weight: Tensor, padding: int) -> bool:
+def pays(x: Tensor, weight: Tensor, size: Size) -> bool:
     """Small layers spend more on the transforms than they save, and in bfloat16 they would round too coarsely."""
     if not (x.is_cpu and serves(x)) or x.dtype != weight.dtype or torch.is_autocast_enabled("cpu"):
         return False
-    output = [max(extent + 2 * padding - 2, 0) for extent in x.shape[2:]]
-    forward, backward = (math.prod(-(-extent // _TILE) for extent in each) for each in (output, x.shape[2:]))
-    saves = 3 * 9 * math.prod(output) >= _LEAST_SAVING * _SPAN**2 * (forward + 2 * backward)
-    return saves and len(x) * forward >= _LEAST_TILES and min(weight.shape[-4], weight.shape[-1]) >= _LEAST_CHANNELS
+    tiles = math.prod(-(-extent // _TILE) for extent in size)
+    saves = min(size) > 0 and 9 * math.prod(size) >= _LEAST_SAVING * _SPAN**2 * tiles
+    return saves and len(x) * tiles >= _LEAST_TILES and min(weight.shape[-4], weight.shape[-1]) >= _LEAST_CHANNELS
 
 
-def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> Tensor:
-    """As `F.conv2d`, but the weight is K×3×3×C. The channels of `x` must lie side by side."""
-    y: Tensor = _Convolution.apply(x.permute(0, 2, 3, 1), weight, bias, padding)
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int, size: Size) -> Tensor:
+    """The top left of `F.conv2d`, of this size. The weight is K×3×3×C, and the channels of `x` lie side by side."""
+    y: Tensor = _Convolution.apply(x.permute(0, 2, 3, 1), weight, bias, padding, size)
     return y

@@ -59,15 +59,15 @@ class _Writer:
         self.program, self.module = program, ir.Module()
         self.width = min(register // (8 if program.is_double else 4), program.channels)
         self.number = self._vector(ir.DoubleType() if program.is_double else ir.FloatType())
-        pointers = [_STORED[each.dtype].as_pointer() for each in program.layouts]
+        pointers = [ir.PointerType()] * len(program.layouts)
         function = ir.Function(self.module, ir.FunctionType(ir.VoidType(), [_INDEX, _INDEX, *pointers]), "kernel")
         first, stop, *self.tensors = function.args
         for tensor in self.tensors:
             tensor.add_attribute("noalias")
         self.code = code = ir.IRBuilder(function.append_basic_block())
         # An access outside its tensor goes to one of these, which is cheaper than a mask or a branch.
-        self.zeros, self.waste = code.alloca(self.number), code.alloca(self.number)
-        code.store(self.number(None), self.zeros)
+        self.zeros, self.waste = (code.bitcast(code.alloca(self.number), ir.PointerType()) for _ in range(2))
+        code.store(self.number(None), self.zeros, align=1)
         with ExitStack() as loops:
             self.image = loops.enter_context(self._loop(first, stop))
             self.point = [loops.enter_context(self._loop(_INDEX(0), _INDEX(extent))) for extent in program.grid]
@@ -99,10 +99,11 @@ class _Writer:
             case "constant":
                 return self.number([step.detail] * self.width)
             case "load":
-                return self._widen(self.code.load(self._pointer(step.detail, self.zeros), align=1))
+                pointer = self._pointer(step.detail, self.zeros)
+                return self._widen(self.code.load(pointer, align=1, typ=self._vector(self._element(step.detail))))
             case "store":
-                pointer = self._pointer(step.detail, self.waste)
-                return self.code.store(self._narrow(inputs[0], pointer.type.pointee), pointer, align=1)
+                value = self._narrow(inputs[0], self._vector(self._element(step.detail)))
+                return self.code.store(value, self._pointer(step.detail, self.waste), align=1)
             case "where":
                 return self.code.select(*inputs)
             case ">" | ">=" | "==":
@@ -128,16 +129,18 @@ class _Writer:
         return reduce(self.code.and_, tests)
 
     def _pointer(self, address: Address, outside: Any) -> Any:
-        code, layout = self.code, self.program.layouts[address.tensor]
+        code, layout, kind = self.code, self.program.layouts[address.tensor], self._element(address)
         if (key := (address.tensor, address.strides)) not in self.starts:
             terms = zip([self.image, *self.point], [layout.strides[0], *address.strides], strict=True)
             start = reduce(code.add, [code.mul(index, _INDEX(stride)) for index, stride in terms])
-            self.starts[key] = code.gep(self.tensors[address.tensor], [code.add(start, self.channel)])
-        kind = self._vector(_STORED[layout.dtype]).as_pointer()
-        pointer = code.bitcast(code.gep(self.starts[key], [_INDEX(address.offset)]), kind)
-        if address.limits:
-            return code.select(self._within(address.limits), pointer, code.bitcast(outside, kind))
-        return pointer
+            self.starts[key] = code.gep(
+                self.tensors[address.tensor], [code.add(start, self.channel)], source_etype=kind
+            )
+        pointer = code.gep(self.starts[key], [_INDEX(address.offset)], source_etype=kind)
+        return code.select(self._within(address.limits), pointer, outside) if address.limits else pointer
+
+    def _element(self, address: Address) -> Any:
+        return _STORED[self.program.layouts[address.tensor].dtype]
 
     def _widen(self, value: Any) -> Any:
         if isinstance(value.type.element, ir.IntType):  # bfloat16 is the upper half of a float32

@@ -47,7 +47,7 @@ class Formula:
             return self._run(inputs, len(self.outputs), lambda s, *x: MEANINGS[s.name](*x) if x else s.detail)
 
     def _run(self, inputs: Sequence[Any], count: int, apply: Callable[..., Any]) -> list[Any]:
-        needed = set(self.outputs[:count])
+        needed = {self.outputs[number] for number in range(count)}
         for number in reversed(range(len(self.steps))):
             needed.update(self.steps[number].inputs if number in needed else ())
         found: dict[int, Any] = {}
@@ -77,29 +77,33 @@ def find_formula(
     """Of `reduce(activation(window), **weights)`, for windows with the shape, type and need of a gradient of `like`.
 
     None if the reduction is random, keeps state, or uses anything that has no rule: then torch runs it as it is.
+    Call it with gradients enabled and autocast off.
     """
     source, (images, channels, height, width, values) = torch.Generator().manual_seed(0), like.shape
-    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
-        window = torch.randn(2, channels, 3, 2, values, generator=source, dtype=like.dtype).requires_grad_()
+
+    def sample() -> tuple[Tensor, dict[str, Tensor]]:
+        """Weights that differ show whether each channel gets its own."""
         varied = {}
-        for name, weight in weights.items():  # weights that differ show whether each channel gets its own
+        for name, weight in weights.items():
             varied[name] = (weight.detach().cpu() + torch.rand(weight.shape, generator=source) / 16).to(like.dtype)
             varied[name].requires_grad_(weight.requires_grad)
+        return torch.randn(2, channels, 3, 2, values, generator=source, dtype=like.dtype).requires_grad_(), varied
 
-        def run(window: Tensor) -> Tensor:
-            return reduce(getattr(window, activation)() if activation else window.clone(), **varied)
+    def run(window: Tensor, varied: Mapping[str, Tensor]) -> Tensor:
+        return reduce(getattr(window, activation)() if activation else window.clone(), **varied)
 
-        try:
-            with _without_chance():
-                formula, result = _trace(run, window, varied)
-                if not all(torch.allclose(run(window), result, 0, 0, equal_nan=True) for _ in range(_REPEATS)):
-                    return None
-                with torch.set_grad_enabled(like.requires_grad):  # the real call must not take another branch
-                    real = run(window[:1, :, :1, :1].expand(images, -1, height, width, -1))
-            same = torch.allclose(real[-1, :, -1, -1], result[0, :, 0, 0], 1e-4, _noise(result), equal_nan=True)
-            return formula if same and _agrees(formula, result, window, varied) else None
-        except Exception:  # whatever a plugin's code makes of the trace, its real call decides
-            return None
+    try:
+        with _without_chance():
+            formula, (window, varied) = _trace(run, *sample()), sample()
+            result = run(window, varied)
+            if not all(torch.allclose(run(window, varied), result, 0, 0, equal_nan=True) for _ in range(_REPEATS)):
+                return None
+            with torch.set_grad_enabled(like.requires_grad):  # the real call must not take another branch
+                real = run(window[:1, :, :1, :1].expand(images, -1, height, width, -1), varied)
+        same = torch.allclose(real[-1, :, -1, -1], result[0, :, 0, 0], 1e-4, _noise(result), equal_nan=True)
+        return formula if same and _agrees(formula, result, window, varied) else None
+    except Exception:  # whatever a plugin's code makes of the trace, its real call decides
+        return None
 
 
 @contextmanager
@@ -121,7 +125,7 @@ def random_state() -> tuple[bytes, tuple[Any, ...], bytes]:
     return torch.get_rng_state().numpy().tobytes(), random.getstate(), pickle.dumps(np.random.get_state())
 
 
-def _trace(run: Reduction, window: Tensor, weights: Mapping[str, Tensor]) -> tuple[Formula, Tensor]:
+def _trace(run: Reduction, window: Tensor, weights: Mapping[str, Tensor]) -> Formula:
     record = Record(is_double=window.dtype == torch.float64)
     tracer = Tracer(record, window.shape[:4])
     tracer.declare(window, Scope.WINDOW)
@@ -130,13 +134,13 @@ def _trace(run: Reduction, window: Tensor, weights: Mapping[str, Tensor]) -> tup
     for weight in weights.values():
         tracer.declare(weight, Scope.CHANNEL if _is_per_channel(weight, window.shape[1]) else Scope.NOTHING)
     with tracer:
-        result = run(window)
+        result = run(window, weights)
     if result.shape != window.shape[:4] or result.dtype != window.dtype or len(record.steps) > _MOST_STEPS:
         raise NotImplementedError
     term = tracer.shadow(result).terms.item()
     trains = any(weight.requires_grad for weight in weights.values())
     outputs = term.value, *terms.gradients(term, tracer.inputs if trains else tracer.inputs[: window.shape[4]])
-    return _shared(tuple(record.steps), tuple(each.number for each in outputs)), result
+    return _shared(tuple(record.steps), tuple(each.number for each in outputs))
 
 
 def _agrees(formula: Formula, result: Tensor, window: Tensor, weights: Mapping[str, Tensor]) -> bool:

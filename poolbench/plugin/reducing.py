@@ -1,6 +1,7 @@
 """Modules that reduce each window by itself, and so can run as kernels."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -48,7 +49,11 @@ class ReducingPool(nn.Module):
         trains = (each.requires_grad for each in self.parameters())
         key = x.shape[1:], x.dtype, activation, self.training, call, *trains
         if key not in self._jobs:
-            self._jobs[key] = self._find_job(x, activation, call)
+            if x.is_cuda:
+                torch.cuda.synchronize(x.device)
+            # A new thread has none of the caller's modes: no_grad, autocast, checkpointing's hooks.
+            with ThreadPoolExecutor(1) as thread:
+                self._jobs[key] = thread.submit(self._find_job, x, activation, call).result()
         return self._jobs[key]
 
     def forward(self, x: Tensor) -> Tensor:

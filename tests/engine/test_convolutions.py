@@ -33,7 +33,9 @@ def assert_like_torch(convolve, shapes, dtype, tolerance, **options):
 )
 def test_winograd_convolves_as_torch_does(shapes, padding, dtype, tolerance):
     def convolve(x, weight, bias):
-        return winograd.convolve(x, weight.permute(0, 2, 3, 1), bias, padding)
+        return winograd.convolve(
+            x, weight.permute(0, 2, 3, 1), bias, padding, [extent + 2 * padding - 2 for extent in x.shape[2:]]
+        )
 
     assert_like_torch(convolve, shapes, dtype, tolerance, padding=padding)
 

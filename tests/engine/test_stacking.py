@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from poolbench.architectures.blocks import SimpleCnn
 from poolbench.architectures.resnet import ResNet18
 from poolbench.architectures.speedrun import SpeedrunCnn
-from poolbench.engine import compilation
+from poolbench.engine import compilation, winograd
 from poolbench.engine.assembly import Blueprint, assemble
 from poolbench.engine.cohort import Context
 from poolbench.engine.member import Member
@@ -80,6 +81,22 @@ def test_a_stack_computes_and_differentiates_each_member_as_its_own_module_does(
         torch.testing.assert_close(
             list(member.network.model.parameters()), [w - 0.01 * w.grad for w in model.parameters()]
         )
+
+
+@pytest.mark.usefixtures("kernels_everywhere")
+def test_rows_that_no_window_reads_are_not_computed(monkeypatch):
+    networks = [assemble(Blueprint(SimpleCnn(), Pool(), each, (3, 32, 32), 5), 0) for each in (Alpha(), SoftPool())]
+    models = [copy.deepcopy(network.model.double()) for network in networks]
+    team = Team([Member(network, Training(optimizer="sgd")) for network in networks], stackable=True)
+    sizes, convolve, images = [], winograd.convolve, torch.rand(6, 3, 32, 32).double()
+    monkeypatch.setattr(winograd, "convolve", lambda *given: sizes.append(given[-1]) or convolve(*given))
+    team.start_epoch(0)
+    team.step(images, batch()[1])
+    assert sizes == [[12, 12]] * 2 + [[4, 4]] * 2
+    for network, model in zip(networks, models, strict=True):
+        (-(model(images).log_softmax(1) * batch()[1]).sum() / 6).backward()
+        expected = [w - 0.001 * w.grad for w in model.parameters()]
+        torch.testing.assert_close(list(network.model.parameters()), expected, rtol=0, atol=1e-12)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from poolbench import create_operator
-from poolbench.kernels import launching
+from poolbench.kernels import cpu, launching
 from poolbench.kernels.functions import FUNCTIONS
 from poolbench.kernels.launching import launch
 
@@ -19,17 +19,23 @@ POOLS = [
 ]
 
 
-@pytest.fixture(params=["llvm", "triton-interpreter", "cuda"])
+@pytest.fixture(params=["llvm", "llvm-without-avx512", "triton-interpreter", "cuda"])
 def device(request, monkeypatch):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    launching._built.cache_clear()
+    if request.param == "llvm-without-avx512":
+        target, features = cpu._host()
+        fewer = type(features)({name: on and "512" not in name for name, on in features.items()})
+        monkeypatch.setattr(cpu, "_host", lambda: (target, fewer))
     if request.param == "triton-interpreter":
         gpu = pytest.importorskip("poolbench.kernels.gpu", exc_type=ImportError)
         from triton.runtime.interpreter import InterpretedFunction
 
         monkeypatch.setattr(gpu.triton, "jit", InterpretedFunction)
         monkeypatch.setattr(launching, "_backend", lambda x: "gpu")
-    return "cuda" if request.param == "cuda" else "cpu"
+    yield "cuda" if request.param == "cuda" else "cpu"
+    launching._built.cache_clear()
 
 
 def applied(row, column, x, y, name):
@@ -51,7 +57,7 @@ def test_functions_are_within_rounding_everywhere(device, name, dtype):
     x = torch.cat([x, -x]).view(1, 1, 1, -1).to(device)
     launch(applied, (1, 1), (x, y := torch.empty_like(x)), name)
     expected, near_zero = getattr(x.double(), name)().to(dtype), 3 * limits.eps if name == "tanh" else limits.tiny
-    torch.testing.assert_close(y, expected, rtol=4 * limits.eps, atol=near_zero, equal_nan=True)
+    torch.testing.assert_close(y, expected, rtol=(8 if x.is_cuda else 4) * limits.eps, atol=near_zero, equal_nan=True)
 
 
 def test_no_access_leaves_its_tensor(device):

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
 
 from poolbench import create_operator
 from poolbench.engine.stacked_site import Operators
@@ -73,6 +74,7 @@ LEFT_TO_TORCH = {
     "by-batch": lambda w: w.sum(-1) * (2 if len(w) == 7 else 1),
     "by-map": lambda w: w.sum(-1) / w.shape[2],
     "by-mode": lambda w: w.sum(-1) if w.requires_grad else w.mean(-1),
+    "through-numpy": lambda w: w.sum(-1) * float(w.detach().numpy().max()),
     "in-place": lambda w: w.mul_(2).sum(-1),
     "own-gradient": lambda w: Straight.apply(w).sum(-1),
     "hooked": hooked,
@@ -187,3 +189,11 @@ def test_a_module_with_a_kernel_is_still_an_ordinary_module():
     assert torch.equal(copy.deepcopy(pool)(x).relu_(), pool(x))
     with torch.inference_mode():
         torch.testing.assert_close(create_operator("gem", channels=2)(x.float()), pool(x).float())
+
+
+@pytest.mark.parametrize("first", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+def test_the_mode_of_the_first_call_does_not_stick(first):
+    pool, x = create_operator("alpha", learnable=True).double(), coarse(2, 3, 4, 4).requires_grad_()
+    with first():
+        fast = checkpoint(pool, x, use_reentrant=False)
+    assert_same(fast if fast.requires_grad else pool(x), pool.plainly(x), [x, pool.logit])

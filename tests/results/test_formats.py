@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from poolbench import InputError, load_report
+from poolbench.recipe.sections import Training
 from poolbench.results.outcome import Outcome
 from poolbench.results.store import Store
 
@@ -26,6 +27,17 @@ def test_a_format_1_report_opens_whole_and_can_be_judged(cli):
     assert [
         cli(*words).exit_code for words in (["compare", FIXTURES, FIXTURES], ["report", FIXTURES, "--format", "html"])
     ] == [0, 0]
+
+
+def test_a_format_1_report_still_gates_one_with_todays_training_options(cli, write):
+    def compared(**changes):
+        report = json.loads((FIXTURES / "report.json").read_text())
+        for setting in report["settings"]:
+            setting["config"]["training"] = Training().model_dump() | setting["config"]["training"] | changes
+        return cli("compare", FIXTURES, write("newer.json", json.dumps(report)))
+
+    assert compared().exit_code == 0
+    assert "label_smoothing was 0.0 and is 0.1" in compared(label_smoothing=0.1).stderr
 
 
 def test_a_format_1_store_opens_whole():
