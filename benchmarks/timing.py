@@ -36,7 +36,7 @@ def time_way(way: str, whole: Study, limit: float | None = None) -> Timing:
         command = [str(HERE / f"{script}.py"), json.dumps(asdict(study)), str(data), mode]
         if way == "poolbench":
             command = ["-m", "poolbench", "run", "recipe.yaml", "--out", "out", "--device", study.device]
-        cold = os.environ | dict.fromkeys(CACHES, name) | ({} if study.compiler else {"CXX": "absent", "PATH": name})
+        cold = os.environ | dict.fromkeys(CACHES, name) | ({} if study.compiler else {"CXX": "absent", "CC": "absent"})
         start = time.perf_counter()
         output = subprocess.check_output([sys.executable, *command], cwd=folder, env=cold, timeout=limit)
         seconds = time.perf_counter() - start

@@ -93,7 +93,7 @@ class Training(Section):
     """Test the best epoch's weights, not the last. Without validation data the last are tested."""
     class_weights: Literal["none", "balanced"] | dict[str, PositiveFloat] = "none"
     """Weigh the training loss: `balanced` by each trial's own training labels, or by class name."""
-    label_smoothing: float = Field(default=0, ge=0, lt=1)
+    label_smoothing: float = Field(default=0.0, ge=0, lt=1)
     """The share of each training target that is spread evenly over the classes. Reported losses are unsmoothed."""
     precision: Literal["float32", "mixed", "float64"] = "float32"
     """`mixed` computes in bfloat16 and keeps float32 weights."""

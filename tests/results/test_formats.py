@@ -33,7 +33,7 @@ def test_a_format_1_report_still_gates_one_with_todays_training_options(cli, wri
     def compared(**changes):
         report = json.loads((FIXTURES / "report.json").read_text())
         for setting in report["settings"]:
-            setting["config"]["training"] = Training().model_dump() | setting["config"]["training"] | changes
+            setting["config"]["training"] = Training().model_dump(mode="json") | setting["config"]["training"] | changes
         return cli("compare", FIXTURES, write("newer.json", json.dumps(report)))
 
     assert compared().exit_code == 0
