@@ -14,24 +14,23 @@ from poolbench.plugin.operator import WindowPool
 
 def obstacle(step: Callable[[], object], models: Sequence[nn.Module], device: torch.device) -> str | None:
     """Why `step` cannot be captured, if it cannot. It runs once, and must have run before so that caches are full."""
-    attributes, drawn, watch = _attributes(models), random_state(), _Watch()
+    modules = [module for model in models for module in model.modules()]
+    if any(isinstance(module, WindowPool) and module.may_keep_state for module in modules):
+        return "its reduction may keep state"
+    attributes, drawn, watch = _attributes(modules), random_state(), _Watch()
     with watch:
         step()
     if watch.found:
         return watch.found
     if random_state()[device.type == "cpu" :] != drawn[device.type == "cpu" :]:
         return "it draws random numbers on the host"
-    now = _attributes(models)
+    now = _attributes(modules)
     changed = (key[1] for key, value in now.items() if not _same(value, attributes.get(key)))
     return next((f"it keeps state in the attribute {name}" for name in changed), None)
 
 
-def _attributes(models: Sequence[nn.Module]) -> dict[tuple[nn.Module, str], object]:
-    found: dict[tuple[nn.Module, str], object] = {}
-    for module in (module for model in models for module in model.modules()):
-        private = module.operator.__pydantic_private__ if isinstance(module, WindowPool) else None
-        found |= {(module, name): value for name, value in (vars(module) | module._buffers | (private or {})).items()}
-    return found
+def _attributes(modules: Sequence[nn.Module]) -> dict[tuple[nn.Module, str], object]:
+    return {(module, name): value for module in modules for name, value in (vars(module) | module._buffers).items()}
 
 
 def _same(a: object, b: object) -> bool:

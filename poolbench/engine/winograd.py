@@ -22,7 +22,7 @@ Size = Sequence[int]
 
 _TILE, _SPAN = 4, 6
 _POINTS = (0, 1, -1, 0.5, -2)
-"""With infinity. These round best (Barabasz et al., "Error Analysis and Improving the Accuracy of Winograd…")."""
+"""With infinity, where the polynomials are evaluated."""
 _CHUNK_VALUES = 2**19
 _LEAST_CHUNK_TILES = 128
 _LEAST_CHANNELS = 32

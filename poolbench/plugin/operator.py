@@ -1,5 +1,6 @@
 """The two levels at which an operator is written."""
 
+import dis
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING, ClassVar, Self
@@ -13,6 +14,7 @@ from poolbench.plugin.geometry import Geometry
 from poolbench.plugin.reducing import ReducingPool
 
 _MOST_REPORTED = 512
+_STORES = {"STORE_GLOBAL", "STORE_ATTR", "STORE_SUBSCR"}
 
 
 class Operator(Component):
@@ -66,6 +68,15 @@ class WindowOperator(Operator):
         return WindowPool(self, channels, geometry)
 
 
+def _stores(function: object) -> bool:
+    """Whether it assigns to anything but its own variables."""
+    code = getattr(function, "__code__", None)
+    return code is not None and any(
+        each.opname in _STORES or (each.opname == "STORE_DEREF" and each.argval in code.co_freevars)
+        for each in dis.get_instructions(code)
+    )
+
+
 class WindowPool(ReducingPool):
     """Applies a window reduction over a map."""
 
@@ -75,14 +86,15 @@ class WindowPool(ReducingPool):
         super().__init__(geometry)
         self.operator = operator
         self.reduce, self.sample = operator.reduce, getattr(operator, "sample", operator.reduce)
+        self.may_keep_state = bool(operator.__pydantic_private__) or any(map(_stores, (self.reduce, self.sample)))
+        """A kernel or a CUDA graph would freeze it."""
         self.weights = nn.ParameterDict({name: start.clone() for name, start in operator.weights(channels).items()})
 
     def weights_for(self, x: Tensor) -> dict[str, Tensor]:
         return {name: self.weights[name] for name in self.weights}
 
     def job(self, x: Tensor, activation: Activation | None) -> Job | None:
-        """Private attributes may hold state, which a kernel would freeze."""
-        return None if self.operator.__pydantic_private__ else super().job(x, activation)
+        return None if self.may_keep_state else super().job(x, activation)
 
     def reduce_region(self, window: Tensor, rows: Run, columns: Run, /, **weights: Tensor) -> Tensor:
         return (self.sample if self.training else self.reduce)(window, **weights)

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from pydantic import PrivateAttr
 from torch.utils.checkpoint import checkpoint
 
 from poolbench import create_operator
@@ -123,17 +124,26 @@ def test_what_a_kernel_could_get_wrong_is_left_to_torch(name):
     assert random.getstate() == states[1]
 
 
-def test_an_operator_with_private_state_runs_at_every_call():
-    class Cooling(WindowOperator):
-        name = "cooling"
-        _calls: int = 0
+def test_an_operator_that_keeps_state_runs_at_every_call():
+    state = {"calls": 0}
+
+    class Private(WindowOperator):
+        name = "private"
+        _calls: list = PrivateAttr(default_factory=list)
 
         def reduce(self, window):
-            self._calls += 1
-            return window.mean(-1) * (self._calls <= 100)
+            self._calls.append(1)
+            return window.mean(-1) * (len(self._calls) <= 100)
 
-    pool = Cooling().build(1, Geometry(2))
-    assert sum(pool(torch.ones(1, 1, 2, 2)).item() for _ in range(110)) == 100
+    class Outside(WindowOperator):
+        name = "outside"
+
+        def reduce(self, window):
+            state["calls"] += 1
+            return window.mean(-1) * (state["calls"] <= 100)
+
+    for pool in (each().build(1, Geometry(2)) for each in (Private, Outside)):
+        assert sum(pool(torch.ones(1, 1, 2, 2)).item() for _ in range(110)) == 100
 
 
 def test_weights_of_every_usual_shape_learn():
