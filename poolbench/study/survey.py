@@ -22,6 +22,9 @@ from poolbench.study.dispatch import START_SECONDS, Dispatcher
 from poolbench.study.keys import Keys, engine_version
 from poolbench.workers.process import Fault
 
+_MANY_IMAGES = 50_000
+"""Over all trials and epochs."""
+
 
 class Sizes(BaseModel):
     train: int
@@ -69,6 +72,11 @@ class Surveyor:
             self._check_networks(name, setting)
         return self.found
 
+    @property
+    def _width(self) -> int:
+        """No more workers than training will use."""
+        return len(self.plan.settings) * len(self.plan.study.seeds)
+
     def _at(self, *keys: str) -> AbstractContextManager[None]:
         return self.plan.document.problems.at(self.plan.document.where(keys))
 
@@ -89,6 +97,9 @@ class Surveyor:
         split, seed = setting.split, self.plan.study.seeds[0]
         key = digest([engine_version(), data.digest, split.model_dump(), setting.validation, seed])
         if not (sizes := known.get(key) or self.store.get("surveys", key, Sizes)):
+            # This study is new. If it is also long, its workers can start while the survey goes on.
+            if sum(data.counts) * setting.training.epochs * len(self.plan.contenders) * self._width > _MANY_IMAGES:
+                self.dispatcher.pool.widen(self._width)
             parts = [draw(data, split, setting.validation, seed, fold) for fold in split.fold_numbers()]
             sizes = self.found.fresh[key] = Sizes(**{part: len(own) for part, own in parts[0]._asdict().items()})
         known[key] = sizes
@@ -109,7 +120,7 @@ class Surveyor:
         results = self.dispatcher.results(
             waiting,
             lambda key: self.dispatcher.job(partial(probe, blueprints[key], for_gpu=self.for_gpu)),
-            width=len(settings) * len(self.plan.study.seeds),  # start no more workers than training will use
+            width=self._width,
             delay=START_SECONDS,
         )
         for key, result in results:
