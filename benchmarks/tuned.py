@@ -169,6 +169,7 @@ if __name__ == "__main__":
         start, scores = time.perf_counter(), [trial(*each) for each in trials]
     else:
         # Consecutive trials share an operator, so a process compiles only the operators that it trains.
+        together = STUDY.seeds if sys.argv[3] == "compiled" else 1
         with multiprocessing.get_context("spawn").Pool(len(os.sched_getaffinity(0))) as processes:
-            start, scores = time.perf_counter(), processes.starmap(trial, trials, chunksize=STUDY.seeds)
+            start, scores = time.perf_counter(), processes.starmap(trial, trials, chunksize=together)
     print(json.dumps({"accuracies": scores, "seconds": time.perf_counter() - start}))
