@@ -15,9 +15,11 @@ from typer.testing import CliRunner
 import poolbench
 from poolbench.analysis.leaderboard import analyse
 from poolbench.cli import app
+from poolbench.engine import dense, narrow_conv, stacked_layers, winograd
 from poolbench.engine.cohort import Context
 from poolbench.engine.devices import set_up
 from poolbench.errors import StorageError
+from poolbench.kernels import machine_code, products
 from poolbench.results.report import Report
 from poolbench.workers.serve import fault_of
 
@@ -41,8 +43,18 @@ def _own_folders(tmp_path, monkeypatch):
 def kernels_everywhere(monkeypatch):
     """Even on maps so small that they do not repay it."""
     monkeypatch.setattr("poolbench.plugin.reducing._WORTH_A_KERNEL", 0)
-    for name in ("winograd._LEAST_CHANNELS", "winograd._LEAST_TILES", "narrow_conv._LEAST_MULTIPLY_ADDS"):
-        monkeypatch.setattr(f"poolbench.engine.{name}", 0)
+    for module in (dense, narrow_conv, stacked_layers, winograd):
+        for name in {"_LEAST_CHANNELS", "_LEAST_IMAGES", "_LEAST_MULTIPLY_ADDS", "_LEAST_TILES"} & set(vars(module)):
+            monkeypatch.setattr(module, name, 0)
+
+
+@pytest.fixture
+def without_avx512(monkeypatch):
+    target, features = machine_code._host()
+    fewer = type(features)({name: on and "512" not in name for name, on in features.items()})
+    monkeypatch.setattr(machine_code, "_host", lambda: (target, fewer))
+    for cache in (products._checked, products._built):
+        cache.cache_clear()
 
 
 @pytest.fixture

@@ -11,11 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx.node import map_aggregate
 
-from poolbench.engine import narrow_conv, winograd
+from poolbench.engine import dense, narrow_conv, winograd
 from poolbench.engine.table import Table
 from poolbench.plugin import Geometry
 
 _PADDINGS: dict[object, int] = {(0, 0): 0, "valid": 0, (1, 1): 1, "same": 1}
+_LEAST_IMAGES = 4
+"""Fewer, as in a check of the network, do not repay building a convolution's kernels."""
 
 
 def precision(x: Tensor, mixed: bool) -> torch.autocast:
@@ -76,14 +78,10 @@ class _Affine(nn.Module):
     def flat_bias(self) -> Tensor | None:
         return None if self.bias is None else self.bias.flatten()
 
-    def multiply(self, x: Tensor, weight: Tensor) -> Tensor:
-        """M×N×F by M×G×F. In this order the weight's gradient comes out in the weight's own layout."""
-        return (torch.bmm(weight, x.mT) if self.bias is None else torch.baddbmm(self.bias[..., None], weight, x.mT)).mT
-
 
 class Linear(_Affine):
     def forward(self, x: Tensor) -> Tensor:
-        return self.multiply(x, self.weight)
+        return dense.multiply(x, self.weight, self.bias)
 
 
 class Conv(_Affine):
@@ -97,7 +95,8 @@ class Conv(_Affine):
         is_dense = not shared_input and (layer.dilation, layer.groups) == ((1, 1), 1)
         self.margins = layer.padding if is_dense and isinstance(layer.padding, tuple) else ()
         usual = is_dense and layer.stride == (1, 1)
-        self.is_plain = usual and layer.padding == (0, 0)
+        plain = (layer.dilation, layer.groups, layer.stride[0]) == ((1, 1), 1, layer.stride[1])
+        self.narrow_padding = layer.padding if plain and isinstance(layer.padding, tuple) else None
         self.tiled_padding = _PADDINGS.get(layer.padding) if usual and layer.kernel_size == (3, 3) else None
 
     def forward(self, x: Tensor, windows: tuple[int, int, int] | None = None) -> Tensor:
@@ -107,15 +106,16 @@ class Conv(_Affine):
             (top, left), (height, width) = self.margins, x.shape[2:]
             weight = weight[:, :, top : top + height, left : left + width] if top or left else weight
             vectors = x.unflatten(1, (self.members, -1)).permute(1, 0, 3, 4, 2).flatten(2)
-            return self.multiply(vectors, weight.flatten(2)).transpose(0, 1).flatten(1)[..., None, None]
+            return dense.multiply(vectors, weight.flatten(2), self.bias).transpose(0, 1).flatten(1)[..., None, None]
         x, padding = x.contiguous(memory_format=torch.channels_last), self.tiled_padding
-        if padding is not None and winograd.pays(x, weight, size := _read_size(x, padding, windows)):
+        repays = len(x) >= _LEAST_IMAGES
+        if repays and padding is not None and winograd.pays(x, weight, size := _read_size(x, padding, windows)):
             biases = [None] * self.members if self.bias is None else self.bias.unbind()
             members = zip(split(x, [weight.shape[-1]] * self.members), weight.unbind(), biases, strict=True)
             return join([winograd.convolve(*member, padding, size) for member in members])
         weight = weight.flatten(0, 1).permute(0, 3, 1, 2)
-        if self.is_plain and narrow_conv.pays(x, weight):
-            return narrow_conv.convolve(x, weight, self.flat_bias(), self.groups)
+        if repays and self.narrow_padding and narrow_conv.pays(x, weight, self.stride[0]):
+            return narrow_conv.convolve(x, weight, self.flat_bias(), self.stride[0], self.narrow_padding, self.groups)
         return F.conv2d(x, weight, self.flat_bias(), self.stride, self.padding, self.dilation, self.groups)
 
     def _covers(self, *extents: int) -> bool:

@@ -1,4 +1,4 @@
-"""3×3 convolutions with a quarter of the multiplications, for wide networks on a CPU.
+"""3×3 convolutions with a quarter of the multiplications, for wide networks on one CPU core.
 
 This is F(4×4, 3×3) from Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks". torch's own CPU
 convolutions already run near the machine's matrix-product rate, so only less arithmetic can beat them.
@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from poolbench.kernels.launching import launch, serves
+from poolbench.kernels.launching import launch
 from poolbench.kernels.maps import Index, Map
+from poolbench.kernels.products import matmul, serves
 from poolbench.kernels.values import Value
 
 Matrix = tuple[tuple[float, ...], ...]
@@ -23,8 +24,8 @@ Size = Sequence[int]
 _TILE, _SPAN = 4, 6
 _POINTS = (0, 1, -1, 0.5, -2)
 """With infinity, where the polynomials are evaluated."""
-_CHUNK_VALUES = 2**19
-_LEAST_CHUNK_TILES = 128
+_CHUNK_VALUES = 2**18
+_LEAST_CHUNK_TILES = 64
 _LEAST_CHANNELS = 32
 _LEAST_TILES = 32
 _LEAST_SAVING = 2.3
@@ -80,32 +81,41 @@ def _overlap(row: Index, column: Index, planes: Map, dx: Map, padding: int) -> N
             dx[row * _TILE + i - padding, column * _TILE + j - padding] = value
 
 
-def _grid(x: Tensor) -> tuple[int, int]:
-    return -(-x.shape[1] // _TILE), -(-x.shape[2] // _TILE)
+class _Planes:
+    """Room for maps in the transformed domain, as 36 × tiles × C. Its layout, and so each kernel, suits any batch."""
+
+    def __init__(self, like: Tensor, images: int, grid: tuple[int, int], channels: int) -> None:
+        self._grid, self._tiles = grid, math.prod(grid)
+        # With a gap after each plane, their starts do not all compete for one set of the cache.
+        self._values = like.new_empty(_SPAN**2, images * self._tiles + 1, channels)
+        self._images = torch.unflatten(self._values[:, :-1], 1, (images, *grid)).movedim(0, 3)
+
+    def matrices(self, images: int) -> Tensor:
+        return self._values[:, : images * self._tiles]
+
+    def by_image(self, images: int) -> Tensor:
+        return self._images[:images]
+
+    def spread(self, x: Tensor, matrix: Matrix, padding: int = 0) -> Tensor:
+        launch(_spread, self._grid, (x, self.by_image(len(x))), matrix, padding)
+        return self.matrices(len(x))
+
+    def collect(self, y: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+        bias = y.new_zeros(y.shape[3]) if bias is None else bias
+        launch(_collect, self._grid, (self.by_image(len(y)), bias.expand(len(y), -1), y), matrix)
+        return y
 
 
-def _by_image(planes: Tensor, grid: tuple[int, int]) -> Tensor:
-    return torch.unflatten(planes, 1, (-1, *grid)).movedim(0, 3)
+def _filter_planes(weight: Tensor) -> _Planes:
+    return _Planes(weight, len(weight), (1, 1), weight.shape[3])
 
 
-def _planes(x: Tensor, grid: tuple[int, int], matrix: Matrix, padding: int = 0) -> Tensor:
-    """N×H×W×C as 36 × tiles × C."""
-    # With a gap after each plane, their starts do not all compete for one set of the cache.
-    planes = x.new_empty(_SPAN**2, len(x) * grid[0] * grid[1] + 1, x.shape[3])[:, :-1]
-    launch(_spread, grid, (x, _by_image(planes, grid)), matrix, padding)
-    return planes
-
-
-def _fill(y: Tensor, planes: Tensor, matrix: Matrix, bias: Tensor | None = None) -> None:
-    bias = y.new_zeros(y.shape[3]) if bias is None else bias
-    launch(_collect, _grid(y), (_by_image(planes, _grid(y)), bias.expand(len(y), -1), y), matrix)
-
-
-def _chunks(y: Tensor, *others: Tensor) -> Any:
-    """A few images at a time, so that their planes stay in the cache."""
-    (rows, columns), channels = _grid(y), max(each.shape[3] for each in (y, *others))
-    tiles = max(_CHUNK_VALUES // (_SPAN**2 * channels), _LEAST_CHUNK_TILES)
-    return zip(*(each.split(-(-tiles // (rows * columns))) for each in (y, *others)), strict=True)
+def _chunk(x: Tensor, y: Tensor) -> tuple[int, _Planes, _Planes]:
+    """A few images at a time, so that their planes stay in the cache: how many, and room for both maps."""
+    grid = -(-y.shape[1] // _TILE), -(-y.shape[2] // _TILE)
+    tiles = max(_CHUNK_VALUES // (_SPAN**2 * max(x.shape[3], y.shape[3])), _LEAST_CHUNK_TILES)
+    images = -(-tiles // math.prod(grid))
+    return images, _Planes(x, images, grid, x.shape[3]), _Planes(y, images, grid, y.shape[3])
 
 
 class _Convolution(torch.autograd.Function):
@@ -113,31 +123,36 @@ class _Convolution(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None, padding: int, size: Size) -> Tensor:
-        y = torch.empty(len(x), len(weight), *size, dtype=x.dtype, memory_format=torch.channels_last)
-        filters = _planes(weight, (1, 1), _FILTER)
-        for result, source in _chunks(y.permute(0, 2, 3, 1), x):
-            _fill(result, _planes(source, _grid(result), _WINDOW, padding) @ filters.mT, _BLOCK, bias)
-        context.save_for_backward(x, filters)
+        context.save_for_backward(x, weight)
         context.padding = padding
+        y = torch.empty(len(x), len(weight), *size, dtype=x.dtype, memory_format=torch.channels_last)
+        results, weight = y.permute(0, 2, 3, 1), weight.transpose(0, 3).contiguous()
+        filters, (step, inputs, outputs) = _filter_planes(weight).spread(weight, _FILTER), _chunk(x, results)
+        for source, result in zip(x.split(step), results.split(step), strict=True):
+            matmul(inputs.spread(source, _WINDOW, padding), filters, outputs.matrices(len(source)))
+            outputs.collect(result, _BLOCK, bias)
         return y
 
     @staticmethod
     @once_differentiable
     def backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x, filters), dy, padding = context.saved_tensors, dy.permute(0, 2, 3, 1).contiguous(), context.padding
-        dx, total, grid = x.new_empty(x.shape), filters.new_empty(filters.shape), _grid(dy)
+        (x, weight), dy, padding = context.saved_tensors, dy.permute(0, 2, 3, 1).contiguous(), context.padding
+        filters, (step, inputs, outputs) = _filter_planes(weight).spread(weight, _FILTER), _chunk(x, dy)
+        dx, total = x.new_empty(x.shape), _filter_planes(weight)
         rows, columns = (-(-(extent + padding) // _TILE) for extent in x.shape[1:3])
-        for number, (gradient, source, result) in enumerate(_chunks(dy, x, dx)):
-            planes = _planes(gradient, grid, _BLOCK)
-            launch(_overlap, (rows, columns), (_by_image(planes @ filters, grid), result), padding)
-            total.baddbmm_(planes.mT, _planes(source, grid, _WINDOW, padding), beta=min(number, 1))
-        _fill(slope := x.new_empty(dy.shape[3], 3, 3, x.shape[3]), total, _FILTER)
+        chunks = zip(dy.split(step), x.split(step), dx.split(step), strict=True)
+        for number, (gradient, source, result) in enumerate(chunks):
+            planes = outputs.spread(gradient, _BLOCK)
+            matmul(planes.mT, inputs.spread(source, _WINDOW, padding), total.matrices(len(weight)), add=number > 0)
+            matmul(planes, filters, inputs.matrices(len(source)))
+            launch(_overlap, (rows, columns), (inputs.by_image(len(source)), result), padding)
+        slope = total.collect(x.new_empty(weight.shape), _FILTER)
         return dx, slope, dy.sum((0, 1, 2)) if context.needs_input_grad[2] else None, None, None
 
 
 def pays(x: Tensor, weight: Tensor, size: Size) -> bool:
     """Small layers spend more on the transforms than they save, and in bfloat16 they would round too coarsely."""
-    if not (x.is_cpu and serves(x)) or x.dtype != weight.dtype or torch.is_autocast_enabled("cpu"):
+    if not serves(x, weight):
         return False
     tiles = math.prod(-(-extent // _TILE) for extent in size)
     saves = min(size) > 0 and 9 * math.prod(size) >= _LEAST_SAVING * _SPAN**2 * tiles

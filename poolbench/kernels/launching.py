@@ -37,6 +37,8 @@ def launch(kernel: Callable[..., None], grid: tuple[int, int], tensors: Sequence
     first = tensors[0]
     if any(len(each) != len(first) or each.device != first.device for each in tensors):
         raise ValueError("a kernel's tensors must hold the same images, on one device")
+    if not (len(first) and all(grid)):
+        return
     layouts = tuple((each.shape[1:], each.stride(), each.dtype) for each in tensors)
     _built(_backend(first), kernel, grid, layouts, settings)(tensors)
 

@@ -14,7 +14,7 @@ from poolbench.recipe.sections import Setting
 
 _NUMERICS = [
     *("engine/*.py", "kernels/*.py", "operators/*.py"),
-    *("plugin/geometry.py", "plugin/operator.py", "datasets/splits.py"),
+    *("plugin/geometry.py", "plugin/operator.py", "plugin/reducing.py", "datasets/splits.py"),
 ]
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from poolbench import create_operator
-from poolbench.kernels import cpu, launching
+from poolbench.kernels import launching
 from poolbench.kernels.functions import FUNCTIONS
 from poolbench.kernels.launching import launch
 
@@ -25,9 +25,7 @@ def device(request, monkeypatch):
         pytest.skip("needs a GPU")
     launching._built.cache_clear()
     if request.param == "llvm-without-avx512":
-        target, features = cpu._host()
-        fewer = type(features)({name: on and "512" not in name for name, on in features.items()})
-        monkeypatch.setattr(cpu, "_host", lambda: (target, fewer))
+        request.getfixturevalue("without_avx512")
     if request.param == "triton-interpreter":
         gpu = pytest.importorskip("poolbench.kernels.gpu", exc_type=ImportError)
         from triton.runtime.interpreter import InterpretedFunction
