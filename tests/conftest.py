@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 import poolbench
 from poolbench.analysis.leaderboard import analyse
 from poolbench.cli import app
-from poolbench.engine import dense, narrow_conv, stacked_layers, winograd
+from poolbench.engine import dense, narrow_conv, stacked_conv, winograd
 from poolbench.engine.cohort import Context
 from poolbench.engine.devices import set_up
 from poolbench.errors import StorageError
@@ -43,8 +43,9 @@ def _own_folders(tmp_path, monkeypatch):
 def kernels_everywhere(monkeypatch):
     """Even on maps so small that they do not repay it."""
     monkeypatch.setattr("poolbench.plugin.reducing._WORTH_A_KERNEL", 0)
-    for module in (dense, narrow_conv, stacked_layers, winograd):
-        for name in {"_LEAST_CHANNELS", "_LEAST_IMAGES", "_LEAST_MULTIPLY_ADDS", "_LEAST_TILES"} & set(vars(module)):
+    spared = {"_LEAST_CHUNK_TILES", "_LEAST_SAVING"}
+    for module in (dense, narrow_conv, stacked_conv, winograd):
+        for name in (name for name in vars(module) if name.startswith("_LEAST_") and name not in spared):
             monkeypatch.setattr(module, name, 0)
 
 

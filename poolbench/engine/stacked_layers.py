@@ -11,13 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx.node import map_aggregate
 
-from poolbench.engine import dense, narrow_conv, winograd
+from poolbench.engine import dense
 from poolbench.engine.table import Table
-from poolbench.plugin import Geometry
-
-_PADDINGS: dict[object, int] = {(0, 0): 0, "valid": 0, (1, 1): 1, "same": 1}
-_LEAST_IMAGES = 4
-"""Fewer, as in a check of the network, do not repay building a convolution's kernels."""
 
 
 def precision(x: Tensor, mixed: bool) -> torch.autocast:
@@ -68,7 +63,7 @@ def _same(results: list[Any]) -> Any:
     return results[0]
 
 
-class _Affine(nn.Module):
+class Affine(nn.Module):
     def __init__(self, layers: Sequence[Any], table: Table) -> None:
         super().__init__()
         self.members = len(layers)
@@ -79,58 +74,12 @@ class _Affine(nn.Module):
         return None if self.bias is None else self.bias.flatten()
 
 
-class Linear(_Affine):
+class Linear(Affine):
     def forward(self, x: Tensor) -> Tensor:
         return dense.multiply(x, self.weight, self.bias)
 
 
-class Conv(_Affine):
-    """A grouped convolution; or, on the images that all members share, one dense convolution M times as wide."""
-
-    def __init__(self, layers: Sequence[nn.Conv2d], table: Table, shared_input: bool) -> None:
-        super().__init__(layers, table)
-        layer = layers[0]
-        self.stride, self.padding, self.dilation = layer.stride, layer.padding, layer.dilation
-        self.groups = 1 if shared_input else len(layers) * layer.groups
-        is_dense = not shared_input and (layer.dilation, layer.groups) == ((1, 1), 1)
-        self.margins = layer.padding if is_dense and isinstance(layer.padding, tuple) else ()
-        usual = is_dense and layer.stride == (1, 1)
-        plain = (layer.dilation, layer.groups, layer.stride[0]) == ((1, 1), 1, layer.stride[1])
-        self.narrow_padding = layer.padding if plain and isinstance(layer.padding, tuple) else None
-        self.tiled_padding = _PADDINGS.get(layer.padding) if usual and layer.kernel_size == (3, 3) else None
-
-    def forward(self, x: Tensor, windows: tuple[int, int, int] | None = None) -> Tensor:
-        """`windows` is the size, stride and padding of those that alone read the result. It may end where they do."""
-        weight = self.weight.permute(0, 1, 3, 4, 2)
-        if self._covers(*x.shape[2:]):  # a matrix product, with the taps that lie on the map
-            (top, left), (height, width) = self.margins, x.shape[2:]
-            weight = weight[:, :, top : top + height, left : left + width] if top or left else weight
-            vectors = x.unflatten(1, (self.members, -1)).permute(1, 0, 3, 4, 2).flatten(2)
-            return dense.multiply(vectors, weight.flatten(2), self.bias).transpose(0, 1).flatten(1)[..., None, None]
-        x, padding = x.contiguous(memory_format=torch.channels_last), self.tiled_padding
-        repays = len(x) >= _LEAST_IMAGES
-        if repays and padding is not None and winograd.pays(x, weight, size := _read_size(x, padding, windows)):
-            biases = [None] * self.members if self.bias is None else self.bias.unbind()
-            members = zip(split(x, [weight.shape[-1]] * self.members), weight.unbind(), biases, strict=True)
-            return join([winograd.convolve(*member, padding, size) for member in members])
-        weight = weight.flatten(0, 1).permute(0, 3, 1, 2)
-        if repays and self.narrow_padding and narrow_conv.pays(x, weight, self.stride[0]):
-            return narrow_conv.convolve(x, weight, self.flat_bias(), self.stride[0], self.narrow_padding, self.groups)
-        return F.conv2d(x, weight, self.flat_bias(), self.stride, self.padding, self.dilation, self.groups)
-
-    def _covers(self, *extents: int) -> bool:
-        """Whether the filter takes one position, at which it covers the whole map."""
-        axes = zip(extents, self.weight.shape[3:], self.margins, self.stride, strict=False)
-        return bool(self.margins) and all(n + pad <= k and n + 2 * pad - k < step for n, k, pad, step in axes)
-
-
-def _read_size(x: Tensor, padding: int, windows: tuple[int, int, int] | None) -> list[int]:
-    """Of a 3×3 convolution's result."""
-    extents = [extent + 2 * padding - 2 for extent in x.shape[2:]]
-    return [Geometry(*windows).bounds(extent)[-1][1] for extent in extents] if windows else extents
-
-
-class BatchNorm(_Affine):
+class BatchNorm(Affine):
     def __init__(self, layers: Sequence[Any], table: Table) -> None:
         super().__init__(layers, table)
         self.momentum, self.eps = layers[0].momentum, layers[0].eps

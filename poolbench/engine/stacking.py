@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from poolbench.engine import stacked_layers as stacked
+from poolbench.engine.stacked_conv import Conv
 from poolbench.engine.stacked_site import Operators, tanh
 from poolbench.engine.table import Table
 from poolbench.kernels.formulas import random_state
@@ -117,7 +118,7 @@ class Stack(nn.Module):
         """Neither a convolution nor BatchNorm needs its output for its gradient."""
         source = node.all_input_nodes[0]
         layer = self._layers.get(source.meta.get("layer", ""))
-        return len(source.users) == 1 and isinstance(layer, stacked.Conv | stacked.BatchNorm)
+        return len(source.users) == 1 and isinstance(layer, Conv | stacked.BatchNorm)
 
     def _stack(self, layers: list[Any], shared_input: bool) -> nn.Module:
         layer, kind, members = layers[0], type(layers[0]), len(layers)
@@ -126,7 +127,7 @@ class Stack(nn.Module):
         if not _is_ordinary(layer):
             return stacked.EachMember(layers)
         if kind is nn.Conv2d:
-            return stacked.Conv(layers, self._table, shared_input)
+            return Conv(layers, self._table, shared_input)
         if kind is nn.Linear:
             return stacked.Linear(layers, self._table)
         if kind in (nn.BatchNorm1d, nn.BatchNorm2d) and layer.affine and layer.track_running_stats and layer.momentum:
@@ -159,7 +160,7 @@ class Stack(nn.Module):
 def _tell_convolutions_their_readers(graph: fx.Graph, modules: dict[str, nn.Module]) -> None:
     """A 2×2 pool never reads the last row of a 13×13 map, so that row need not be computed."""
     for node in graph.nodes:
-        if isinstance(modules.get(node.target), stacked.Conv) and len(node.users) == 1:
+        if isinstance(modules.get(node.target), Conv) and len(node.users) == 1:
             site = modules.get(next(iter(node.users)).target)
             if isinstance(site, Operators) and (windows := site.windows()):
                 node.kwargs = {**node.kwargs, "windows": windows}

@@ -72,12 +72,12 @@ def weight_table(weights: Mapping[str, Tensor], like: Tensor) -> Tensor:
 
 
 def find_formula(
-    reduce: Reduction, weights: Mapping[str, Tensor], like: Tensor, activation: Activation | None
+    reduce: Reduction, weights: Mapping[str, Tensor], like: Tensor, activation: Activation | None, foreign: bool = True
 ) -> Formula | None:
     """Of `reduce(activation(window), **weights)`, for windows with the shape, type and need of a gradient of `like`.
 
     None if the reduction is random, keeps state, or uses anything that has no rule: then torch runs it as it is.
-    Call it with gradients enabled and autocast off.
+    Only `foreign` code is searched for state. Call it with gradients enabled and autocast off.
     """
     source, (images, channels, height, width, values) = torch.Generator().manual_seed(0), like.shape
 
@@ -95,8 +95,8 @@ def find_formula(
     try:
         with _without_chance():
             formula, (window, varied) = _trace(run, *sample()), sample()
-            result = run(window, varied)
-            if not all(torch.allclose(run(window, varied), result, 0, 0, equal_nan=True) for _ in range(_REPEATS)):
+            result, repeats = run(window, varied), range(_REPEATS * foreign)
+            if not all(torch.allclose(run(window, varied), result, 0, 0, equal_nan=True) for _ in repeats):
                 return None
             with torch.set_grad_enabled(like.requires_grad):  # the real call must not take another branch
                 real = run(window[:1, :, :1, :1].expand(images, -1, height, width, -1), varied)

@@ -23,7 +23,7 @@ class ReducingPool(nn.Module):
     """Subclasses define `reduce_region`, and `weights_for` if it takes weights."""
 
     is_foreign = False
-    """The reduction is others' code, which may look at the batch's size or at whether gradients are wanted."""
+    """The reduction is others' code, which may keep state, or look at the batch, the mode or the need of gradients."""
 
     def __init__(self, geometry: Geometry) -> None:
         super().__init__()
@@ -47,7 +47,7 @@ class ReducingPool(nn.Module):
         """How kernels pool `activation(x)`, if they can."""
         call = (len(x), x.requires_grad and torch.is_grad_enabled()) if self.is_foreign else None
         trains = (each.requires_grad for each in self.parameters())
-        key = x.shape[1:], x.dtype, activation, self.training, call, *trains
+        key = x.shape[1:], x.dtype, activation, self.is_foreign and self.training, call, *trains
         if key not in self._jobs:
             if x.is_cuda:
                 torch.cuda.synchronize(x.device)
@@ -73,7 +73,7 @@ class ReducingPool(nn.Module):
             like = like.expand(images, x.shape[1], height, width, rows.length * columns.length)
             like.requires_grad_(bool(call and call[1]))
             reduce = partial(self._reduce, rows, columns)
-            if not (formula := find_formula(reduce, self.weights_for(x), like, activation)):
+            if not (formula := find_formula(reduce, self.weights_for(x), like, activation, self.is_foreign)):
                 return None
             formulas.append(formula)
         return Job(axes, (tuple(formulas),))

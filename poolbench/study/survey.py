@@ -74,8 +74,8 @@ class Surveyor:
 
     @property
     def _width(self) -> int:
-        """No more workers than training will use."""
-        return len(self.plan.settings) * len(self.plan.study.seeds)
+        """No more workers than training can use."""
+        return len(self.plan.settings) * len(self.plan.study.seeds) * len(self.plan.contenders)
 
     def _at(self, *keys: str) -> AbstractContextManager[None]:
         return self.plan.document.problems.at(self.plan.document.where(keys))
@@ -98,7 +98,7 @@ class Surveyor:
         key = digest([engine_version(), data.digest, split.model_dump(), setting.validation, seed])
         if not (sizes := known.get(key) or self.store.get("surveys", key, Sizes)):
             # This study is new. If it is also long, its workers can start while the survey goes on.
-            if sum(data.counts) * setting.training.epochs * len(self.plan.contenders) * self._width > _MANY_IMAGES:
+            if sum(data.counts) * setting.training.epochs * self._width > _MANY_IMAGES:
                 self.dispatcher.pool.widen(self._width)
             parts = [draw(data, split, setting.validation, seed, fold) for fold in split.fold_numbers()]
             sizes = self.found.fresh[key] = Sizes(**{part: len(own) for part, own in parts[0]._asdict().items()})

@@ -1,10 +1,14 @@
 """The CPU's own convolutions and dense layers, against torch's in float64."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from poolbench.engine import dense, narrow_conv, winograd
+from poolbench.engine.stacked_conv import Conv
+from poolbench.engine.table import Table
 
 TOLERANCES = [(torch.float64, 1e-10), (torch.float32, 1e-5)]
 
@@ -82,3 +86,16 @@ def test_several_threads_leave_convolutions_to_torch(monkeypatch):
     assert winograd.pays(x, weight, (16, 16))
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     assert not winograd.pays(x, weight, (16, 16))
+
+
+@pytest.mark.usefixtures("kernels_everywhere")
+@pytest.mark.parametrize(("size", "stride", "padding"), [(3, 1, 1), (3, 2, 1), (1, 2, 0), (2, 3, 2), (3, 1, 0)])
+def test_a_stacked_convolution_is_torchs_on_the_smallest_maps(size, stride, padding):
+    layers = [torch.nn.Conv2d(5, 7, size, stride, padding).double() for _ in range(2)]
+    table = Table([list(layer.parameters()) for layer in layers], layers[0].weight, channels_last=True)
+    conv = Conv(layers, table, shared_input=False)
+    for shape in itertools.product(range(max(size - 2 * padding, 1), 5), repeat=2):
+        x = torch.randn(3, 10, *shape, dtype=torch.float64, requires_grad=True)
+        results = conv(x), F.conv2d(x, conv.weight.flatten(0, 1), conv.bias.flatten(), stride, padding, groups=2)
+        leaves = x, conv.weight, conv.bias
+        torch.testing.assert_close(*((y, *torch.autograd.grad(y.square().sum(), leaves)) for y in results))
