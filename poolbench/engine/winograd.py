@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from poolbench.kernels import products
 from poolbench.kernels.launching import launch
 from poolbench.kernels.maps import Index, Map
-from poolbench.kernels.products import matmul, serves
 from poolbench.kernels.values import Value
 
 Matrix = tuple[tuple[float, ...], ...]
@@ -129,7 +129,7 @@ class _Convolution(torch.autograd.Function):
         results, weight = y.permute(0, 2, 3, 1), weight.transpose(0, 3).contiguous()
         filters, (step, inputs, outputs) = _filter_planes(weight).spread(weight, _FILTER), _chunk(x, results)
         for source, result in zip(x.split(step), results.split(step), strict=True):
-            matmul(inputs.spread(source, _WINDOW, padding), filters, outputs.matrices(len(source)))
+            products.matmul(inputs.spread(source, _WINDOW, padding), filters, outputs.matrices(len(source)))
             outputs.collect(result, _BLOCK, bias)
         return y
 
@@ -142,9 +142,9 @@ class _Convolution(torch.autograd.Function):
         rows, columns = (-(-(extent + padding) // _TILE) for extent in x.shape[1:3])
         chunks = zip(dy.split(step), x.split(step), dx.split(step), strict=True)
         for number, (gradient, source, result) in enumerate(chunks):
-            planes = outputs.spread(gradient, _BLOCK)
-            matmul(planes.mT, inputs.spread(source, _WINDOW, padding), total.matrices(len(weight)), add=number > 0)
-            matmul(planes, filters, inputs.matrices(len(source)))
+            planes, windows = outputs.spread(gradient, _BLOCK), inputs.spread(source, _WINDOW, padding)
+            products.matmul(planes.mT, windows, total.matrices(len(weight)), add=number > 0)
+            products.matmul(planes, filters, inputs.matrices(len(source)))
             launch(_overlap, (rows, columns), (inputs.by_image(len(source)), result), padding)
         slope = total.collect(x.new_empty(weight.shape), _FILTER)
         return dx, slope, dy.sum((0, 1, 2)) if context.needs_input_grad[2] else None, None, None
@@ -152,7 +152,7 @@ class _Convolution(torch.autograd.Function):
 
 def pays(x: Tensor, weight: Tensor, size: Size) -> bool:
     """Small layers spend more on the transforms than they save, and in bfloat16 they would round too coarsely."""
-    if not serves(x, weight):
+    if not products.serves(x, weight):
         return False
     tiles = math.prod(-(-extent // _TILE) for extent in size)
     saves = min(size) > 0 and 9 * math.prod(size) >= _LEAST_SAVING * _SPAN**2 * tiles

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from poolbench.engine import capture, streams
-from poolbench.kernels import launching
+from poolbench.kernels import launching, products
 from poolbench.study import grouping, survey
 
 
@@ -68,6 +68,7 @@ def gpu(request, monkeypatch):
         return "cuda"
     monkeypatch.setattr(capture, "can_capture", lambda device: True)
     monkeypatch.setattr(capture, "record", imitated_record)
+    monkeypatch.setattr(products, "serves", lambda a, b: False)  # as on a GPU
     monkeypatch.setitem(grouping._ABREAST, "cpu", grouping._ABREAST["cuda"])
     monkeypatch.setattr(
         "poolbench.study.conduct.Surveyor", lambda plan, *given: survey.Surveyor(plan, *given[:-1], True)
