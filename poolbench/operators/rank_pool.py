@@ -107,8 +107,7 @@ class RankPool(ReducingPool):
 def peak_pool(x: Tensor, geometry: Geometry) -> Tensor:
     if geometry.size:
         return F.max_pool2d(x, geometry.size, geometry.stride, geometry.padding, ceil_mode=geometry.ceil_mode)
-    if window := _even_window(x, geometry):
-        return F.max_pool2d(x, window)
+    # torch's fixed windows are a little faster alone, but four times slower in front of a flatten.
     if x.is_cpu:  # on CUDA, torch's adaptive pooling has no deterministic backward
         pooled: Tensor = F.adaptive_max_pool2d(x, geometry.output_size)
         return pooled
@@ -118,14 +117,6 @@ def peak_pool(x: Tensor, geometry: Geometry) -> Tensor:
 def mean_pool(x: Tensor, geometry: Geometry) -> Tensor:
     if geometry.size:
         return F.avg_pool2d(x, geometry.size, geometry.stride, geometry.padding, geometry.ceil_mode, False)
-    if window := _even_window(x, geometry):
-        return F.avg_pool2d(x, window)
     if x.is_cpu:
         return F.adaptive_avg_pool2d(x, geometry.output_size)
     return geometry.reduce(x, lambda window: window.mean(-1))
-
-
-def _even_window(x: Tensor, geometry: Geometry) -> list[int] | None:
-    """Where adaptive windows divide the map, torch's fixed ones are faster. On a GPU they give a window one thread."""
-    count, extents = geometry.output_size, x.shape[2:]
-    return [n // count for n in extents] if x.is_cpu and count and not any(n % count for n in extents) else None
