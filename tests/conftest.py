@@ -15,7 +15,6 @@ from typer.testing import CliRunner
 import poolbench
 from poolbench.analysis.leaderboard import analyse
 from poolbench.cli import app
-from poolbench.engine import dense, narrow_conv, stacked_conv, winograd
 from poolbench.engine.cohort import Context
 from poolbench.engine.devices import set_up
 from poolbench.errors import StorageError
@@ -43,10 +42,12 @@ def _own_folders(tmp_path, monkeypatch):
 def kernels_everywhere(monkeypatch):
     """Even on maps so small that they do not repay it."""
     monkeypatch.setattr("poolbench.plugin.reducing._WORTH_A_KERNEL", 0)
-    spared = {"_LEAST_CHUNK_TILES", "_LEAST_SAVING"}
-    for module in (dense, narrow_conv, stacked_conv, winograd):
-        for name in (name for name in vars(module) if name.startswith("_LEAST_") and name not in spared):
-            monkeypatch.setattr(module, name, 0)
+    for name in (
+        *("dense._LEAST_IMAGES", "dense._LEAST_MULTIPLY_ADDS", "narrow_conv._LEAST_MULTIPLY_ADDS"),
+        *("stacked_conv._LEAST_IMAGES", "stacked_conv._LEAST_CHANNELS"),
+        *("winograd._LEAST_CHANNELS", "winograd._LEAST_TILES"),
+    ):
+        monkeypatch.setattr(f"poolbench.engine.{name}", 0)
 
 
 @pytest.fixture
@@ -54,8 +55,8 @@ def without_avx512(monkeypatch):
     target, features = machine_code._host()
     fewer = type(features)({name: on and "512" not in name for name, on in features.items()})
     monkeypatch.setattr(machine_code, "_host", lambda: (target, fewer))
-    for cache in (products._checked, products._built):
-        cache.cache_clear()
+    for name in ("_checked", "_built"):  # uncached, so that no kernel crosses into or out of this test
+        monkeypatch.setattr(products, name, getattr(products, name).__wrapped__)
 
 
 @pytest.fixture

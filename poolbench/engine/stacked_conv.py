@@ -56,10 +56,10 @@ class Conv(Affine):
     def _few_positions(self, x: Tensor) -> list[list[_Reach]]:
         """The filter's positions down and across, if each is worth a matrix product of its own."""
         axes = zip(x.shape[2:], self.weight.shape[3:], self.margins, self.stride, strict=False)
-        reaches = [_reaches(*axis) for axis in axes]
         # On a 2×2 map, five of a 3×3 filter's nine taps lie in the padding.
         wide = self.weight.shape[2] >= _LEAST_CHANNELS and any(self.margins) and products.serves(x, self.weight)
-        return reaches if all(0 < len(each) <= 1 + wide for each in reaches) else []
+        reaches = [_reaches(2 if wide else 1, *axis) for axis in axes]
+        return reaches if all(reaches) else []
 
     def _by_position(self, x: Tensor, weight: Tensor, down: list[_Reach], across: list[_Reach]) -> Tensor:
         maps, results = x.unflatten(1, (self.members, -1)).permute(1, 0, 3, 4, 2), []
@@ -71,9 +71,11 @@ class Conv(Affine):
         return torch.stack(results, 1).view(len(x), len(down), len(across), -1).permute(0, 3, 1, 2)
 
 
-def _reaches(extent: int, size: int, padding: int, stride: int) -> list[_Reach]:
-    """Empty if the filter ever lies wholly in the padding."""
-    starts = range(-padding, extent + padding - size + 1, stride) if padding < size else []
+def _reaches(most: int, extent: int, size: int, padding: int, stride: int) -> list[_Reach]:
+    """Empty if the filter takes more than `most` positions, or ever lies wholly in the padding."""
+    starts = range(-padding, extent + padding - size + 1, stride)
+    if len(starts) > most or padding >= size:
+        return []
     return [(slice(max(at, 0), at + size), slice(max(-at, 0), extent - at)) for at in starts]
 
 
