@@ -22,7 +22,7 @@ CHECK_SECONDS = 180
 def main() -> bool:
     if not torch.cuda.is_available():
         sys.exit("torch sees no GPU here")
-    start, tests = time.monotonic(), [str(HERE.parent / "tests" / folder) for folder in ("gpu", "kernels")]
+    start, tests = time.monotonic(), [str(HERE.parent / "tests" / "fast" / folder) for folder in ("cuda", "kernels")]
     passed = finishes([sys.executable, "-m", "pytest", "-q", "-n", "6", "-k", "cuda", *tests], start + CHECK_SECONDS)
     passed &= report([*GPU_STUDIES, "top-k"], ["poolbench", "tuned-eager", "usual"], "cuda", start + SECONDS)
     if data := os.environ.get("POOLBENCH_DATA"):

@@ -15,7 +15,7 @@ from studies import CPU_STUDIES, GPU_STUDIES, Study
 from tabulate import tabulate
 from timing import HERE, WAYS, Timing, time_way
 
-from poolbench.engine.devices import hardware
+from poolbench.training.devices import hardware
 from poolbench.workers.process import ENVIRONMENT
 
 STUDIES = CPU_STUDIES | GPU_STUDIES

@@ -15,12 +15,13 @@ from typer.testing import CliRunner
 import poolbench
 from poolbench.analysis.leaderboard import analyse
 from poolbench.cli import app
-from poolbench.engine.cohort import Context
-from poolbench.engine.devices import set_up
 from poolbench.errors import StorageError
-from poolbench.kernels import machine_code, products
+from poolbench.fast.convolutions import products
+from poolbench.fast.kernels import machine_code
 from poolbench.results.report import Report
-from poolbench.workers.serve import fault_of
+from poolbench.training.cohort import WorkerContext
+from poolbench.training.devices import set_up
+from poolbench.workers.serve import failure_of
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
@@ -41,13 +42,17 @@ def _own_folders(tmp_path, monkeypatch):
 @pytest.fixture
 def kernels_everywhere(monkeypatch):
     """Even on maps so small that they do not repay it."""
-    monkeypatch.setattr("poolbench.plugin.reducing._WORTH_A_KERNEL", 0)
+    monkeypatch.setattr("poolbench.plugin.window_pool._WORTH_A_KERNEL", 0)
     for name in (
-        *("dense._LEAST_IMAGES", "dense._LEAST_MULTIPLY_ADDS", "narrow_conv._LEAST_MULTIPLY_ADDS"),
-        *("stacked_conv._LEAST_IMAGES", "stacked_conv._LEAST_CHANNELS"),
-        *("winograd._LEAST_CHANNELS", "winograd._LEAST_TILES"),
+        "convolutions.dense._LEAST_IMAGES",
+        "convolutions.dense._LEAST_MULTIPLY_ADDS",
+        "convolutions.narrow._LEAST_MULTIPLY_ADDS",
+        "convolutions.winograd._LEAST_CHANNELS",
+        "convolutions.winograd._LEAST_TILES",
+        "stacking.convolution._LEAST_IMAGES",
+        "stacking.convolution._LEAST_CHANNELS",
     ):
-        monkeypatch.setattr(f"poolbench.engine.{name}", 0)
+        monkeypatch.setattr(f"poolbench.fast.{name}", 0)
 
 
 @pytest.fixture
@@ -120,18 +125,18 @@ def trained(monkeypatch):
             call = pickle.loads(job.call)
             cohorts.extend(each for each in tree_leaves(call.args) if hasattr(each, "entrants"))
             try:
-                return call(Context(torch.device(device) if device == "cpu" else set_up(device), progress))
+                return call(WorkerContext(torch.device(device) if device == "cpu" else set_up(device), progress))
             except StorageError:
                 raise
             except Exception as error:
-                return fault_of(error)
+                return failure_of(error)
 
         def stop(self):
             pass
 
     for module in ("study.run", "workers.pool"):
         monkeypatch.setattr(f"poolbench.{module}.Worker", Inline)
-    monkeypatch.setattr("poolbench.engine.devices.choose", lambda wanted: ["cuda:0" if wanted == "cuda" else "cpu"])
+    monkeypatch.setattr("poolbench.training.devices.choose", lambda wanted: ["cuda:0" if wanted == "cuda" else "cpu"])
     return cohorts
 
 

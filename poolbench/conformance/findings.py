@@ -15,14 +15,14 @@ class Finding(NamedTuple):
     message: str = ""
 
 
-class Fault(Exception):
+class CheckFailure(Exception):
     """A small input that shows the fault, and what to change."""
 
     def __init__(self, evidence: str, advice: str) -> None:
         super().__init__(f"{evidence}. {advice}.")
 
 
-class Limit(Fault):
+class Limitation(CheckFailure):
     """The plugin is right, but slower than it could be."""
 
 
@@ -34,8 +34,8 @@ def run_checks(checks: Iterable[Callable[[Subject], None]], subject: Subject) ->
         try:
             each(subject)
             findings.append(Finding(name, "pass"))
-        except Fault as fault:
-            findings.append(Finding(name, "note" if isinstance(fault, Limit) else "fail", str(fault)))
+        except CheckFailure as fault:
+            findings.append(Finding(name, "note" if isinstance(fault, Limitation) else "fail", str(fault)))
         except Exception as error:
             circumstances = "".join(f" {note}" for note in getattr(error, "__notes__", []))
             cause = describe(error).partition("\n")[0]

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from poolbench.conformance import architecture_checks, dataset_checks, operator_habits, operator_values
+from poolbench.conformance import architecture_checks, dataset_checks, module_checks, value_checks
 from poolbench.conformance.findings import Finding, run_checks
-from poolbench.conformance.specimen import Specimen
+from poolbench.conformance.operator_under_test import OperatorUnderTest
 from poolbench.plugin import Architecture, Dataset, Operator
 from poolbench.plugin.component import Component, canonical
 from poolbench.recipe.standalone import configure, select
@@ -20,11 +20,11 @@ def check(subject: Subject, **params: Any) -> list[Finding]:
         return [finding for _, findings in check_named([subject], [], params) for finding in findings]
     component = subject(**params) if isinstance(subject, type) else subject
     if isinstance(component, Operator):
-        return run_checks([*operator_values.CHECKS, *operator_habits.CHECKS], Specimen(component))
+        return run_checks([*value_checks.CHECKS, *module_checks.CHECKS], OperatorUnderTest(component))
     if isinstance(component, Architecture):
         return run_checks(architecture_checks.CHECKS, component)
     if isinstance(component, Dataset):
-        return run_checks(dataset_checks.CHECKS, dataset_checks.Specimen(component))
+        return run_checks(dataset_checks.CHECKS, dataset_checks.DatasetUnderTest(component))
     raise TypeError(f"{subject!r} is not an operator, an architecture or a dataset")
 
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from poolbench.kernels.pooling import Run
+from poolbench.fast.kernels.pooling import WindowRun
 from poolbench.plugin import Geometry, Operator
-from poolbench.plugin.reducing import ReducingPool
+from poolbench.plugin.window_pool import WindowPool
 
 _ADAPTIVE_MASK = 4
 
@@ -21,7 +21,7 @@ class Gated(Operator):
         return GatedPool(geometry)
 
 
-class GatedPool(ReducingPool):
+class GatedPool(WindowPool):
     """With `output_size` the window's size is not known beforehand, so a 4×4 mask is stretched over it."""
 
     def __init__(self, geometry: Geometry) -> None:
@@ -32,7 +32,7 @@ class GatedPool(ReducingPool):
     def weights_for(self, x: Tensor) -> dict[str, Tensor]:
         return {"mask": self.mask}
 
-    def reduce_region(self, window: Tensor, rows: Run, columns: Run, /, **weights: Tensor) -> Tensor:
+    def reduce_region(self, window: Tensor, rows: WindowRun, columns: WindowRun, /, **weights: Tensor) -> Tensor:
         mask = weights["mask"]
         for dim, run in enumerate((rows, columns)):
             if self.geometry.size:

@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from poolbench.kernels.formulas import Activation
-from poolbench.kernels.pooling import Job, Run
+from poolbench.fast.kernels.formulas import Activation
+from poolbench.fast.kernels.pooling import KernelPlan, WindowRun
 from poolbench.operators.ranking import ranked
 from poolbench.plugin import Geometry, InputError
-from poolbench.plugin.reducing import ReducingPool
+from poolbench.plugin.window_pool import WindowPool
 
 
 def default_k(values: int) -> int:
@@ -43,7 +43,7 @@ class Mix:
         return self.peak, k, self.threshold, k if self.condition == "all" else 1
 
 
-class RankPool(ReducingPool):
+class RankPool(WindowPool):
     """Applies each of `mixes` to an equal share of the channels, so that one call serves a whole cohort."""
 
     def __init__(self, geometry: Geometry, mixes: Sequence[Mix]) -> None:
@@ -71,7 +71,7 @@ class RankPool(ReducingPool):
     def weights_for(self, x: Tensor) -> dict[str, Tensor]:
         return dict(zip(("peak", "k", "threshold", "needed"), self.table_for(x)[..., None, None, None], strict=True))
 
-    def reduce_region(self, window: Tensor, rows: Run, columns: Run, /, **weights: Tensor) -> Tensor:
+    def reduce_region(self, window: Tensor, rows: WindowRun, columns: WindowRun, /, **weights: Tensor) -> Tensor:
         """The definition."""
         peak, k, threshold, needed = weights.values()
         k, needed = k.clamp(max=window.shape[-1]), needed.clamp(max=window.shape[-1])
@@ -81,7 +81,7 @@ class RankPool(ReducingPool):
         share = torch.where(rank < 1, peak + each, torch.where(rank < k, each, 0))
         return (share * torch.where(share > 0, values, 0)).sum(-1).to(window.dtype)
 
-    def job(self, x: Tensor, activation: Activation | None) -> Job | None:
+    def job(self, x: Tensor, activation: Activation | None) -> KernelPlan | None:
         """A kernel beats torch's own max and avg only if it also does the activation."""
         return super().job(x, activation) if activation or self._plain_peak(x) not in (0, 1) else None
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from poolbench.kernels.launching import serves
+from poolbench.fast.kernels.launching import serves
 
 _MOST_COMPARED = 25
 """Up to this many values, comparing every pair is faster than sorting."""

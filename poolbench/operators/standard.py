@@ -6,10 +6,10 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 
-from poolbench.kernels.pooling import Run
+from poolbench.fast.kernels.pooling import WindowRun
 from poolbench.operators.rank_pool import Mix, RankPool, default_k
 from poolbench.plugin import Geometry, Operator
-from poolbench.plugin.reducing import ReducingPool
+from poolbench.plugin.window_pool import WindowPool
 
 
 class Max(Operator):
@@ -97,7 +97,7 @@ class Alpha(Operator):
         return {"alpha": module.logit.sigmoid()} if isinstance(module, LearnedAlphaPool) else {}
 
 
-class LearnedAlphaPool(ReducingPool):
+class LearnedAlphaPool(WindowPool):
     def __init__(self, start: float, count: int, geometry: Geometry) -> None:
         super().__init__(geometry)
         self.logit = nn.Parameter(torch.full((count, 1, 1), start).logit())
@@ -105,5 +105,5 @@ class LearnedAlphaPool(ReducingPool):
     def weights_for(self, x: Tensor) -> dict[str, Tensor]:
         return {"alpha": self.logit.sigmoid()}
 
-    def reduce_region(self, window: Tensor, rows: Run, columns: Run, /, **weights: Tensor) -> Tensor:
+    def reduce_region(self, window: Tensor, rows: WindowRun, columns: WindowRun, /, **weights: Tensor) -> Tensor:
         return torch.lerp(window.mean(-1), window.max(-1).values, weights["alpha"].to(window.dtype))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from poolbench.errors import InputError
-from poolbench.kernels.pooling import Run
+from poolbench.fast.kernels.pooling import WindowRun
 
 
 @dataclass(frozen=True)
@@ -61,23 +61,23 @@ class Geometry:
         """The length of a full window along an axis."""
         return self.size or max([stop - start for start, stop in self.bounds(extent)])
 
-    def runs(self, extent: int) -> list[Run]:
-        runs: list[Run] = []
+    def runs(self, extent: int) -> list[WindowRun]:
+        runs: list[WindowRun] = []
         for index, (start, stop) in enumerate(self.bounds(extent)):
             length, skipped = stop - start, max(self.padding - index * self.stride, 0)
             if runs and (last := runs[-1]).length == length and last.skipped == skipped:
                 step = start - last.start if last.windows == 1 else last.step
                 if step > 0 and start == last.start + last.windows * step:
-                    runs[-1] = Run(last.start, step, last.windows + 1, length, skipped)
+                    runs[-1] = WindowRun(last.start, step, last.windows + 1, length, skipped)
                     continue
-            runs.append(Run(start, length, 1, length, skipped))
+            runs.append(WindowRun(start, length, 1, length, skipped))
         return runs
 
     def reduce(self, x: Tensor, reduction: Callable[[Tensor], Tensor]) -> Tensor:
         """Pool an N×C×H×W map with `reduction`, which takes N×C×h×w×n windows to N×C×h×w values."""
         return self.reduce_regions(x, lambda window, rows, columns: reduction(window))
 
-    def reduce_regions(self, x: Tensor, reduction: Callable[[Tensor, Run, Run], Tensor]) -> Tensor:
+    def reduce_regions(self, x: Tensor, reduction: Callable[[Tensor, WindowRun, WindowRun], Tensor]) -> Tensor:
         """As `reduce`, for a reduction that needs to know which positions its windows cover.
 
         The reduction is called once for each region whose windows are alike, so it needs no mask.
@@ -94,7 +94,7 @@ def _join(pieces: list[Tensor], dim: int) -> Tensor:
     return torch.cat(pieces, dim) if len(pieces) > 1 else pieces[0]
 
 
-def _windows(x: Tensor, rows: Run, columns: Run) -> Tensor:
+def _windows(x: Tensor, rows: WindowRun, columns: WindowRun) -> Tensor:
     """N×C×h×w×n, each window in reading order."""
     channels_last = x.stride(1) == 1
     for dim, run in ((2, rows), (3, columns)):

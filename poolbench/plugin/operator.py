@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, ClassVar, Self
 
 from torch import Tensor, nn
 
-from poolbench.kernels.formulas import Activation
-from poolbench.kernels.pooling import Job, Run
+from poolbench.fast.kernels.formulas import Activation
+from poolbench.fast.kernels.pooling import KernelPlan, WindowRun
 from poolbench.plugin.component import Component
 from poolbench.plugin.geometry import Geometry
-from poolbench.plugin.reducing import ReducingPool
+from poolbench.plugin.window_pool import WindowPool
 
 _MOST_REPORTED = 512
 _STORES = {"STORE_GLOBAL", "STORE_ATTR", "STORE_SUBSCR"}
@@ -65,7 +65,7 @@ class WindowOperator(Operator):
         return {}
 
     def build(self, channels: int, geometry: Geometry) -> nn.Module:
-        return WindowPool(self, channels, geometry)
+        return ReductionPool(self, channels, geometry)
 
 
 def _stores(function: object) -> bool:
@@ -77,7 +77,7 @@ def _stores(function: object) -> bool:
     )
 
 
-class WindowPool(ReducingPool):
+class ReductionPool(WindowPool):
     """Applies a window reduction over a map."""
 
     is_foreign = True
@@ -93,10 +93,10 @@ class WindowPool(ReducingPool):
     def weights_for(self, x: Tensor) -> dict[str, Tensor]:
         return {name: self.weights[name] for name in self.weights}
 
-    def job(self, x: Tensor, activation: Activation | None) -> Job | None:
+    def job(self, x: Tensor, activation: Activation | None) -> KernelPlan | None:
         return None if self.may_keep_state else super().job(x, activation)
 
-    def reduce_region(self, window: Tensor, rows: Run, columns: Run, /, **weights: Tensor) -> Tensor:
+    def reduce_region(self, window: Tensor, rows: WindowRun, columns: WindowRun, /, **weights: Tensor) -> Tensor:
         return (self.sample if self.training else self.reduce)(window, **weights)
 
     def extra_repr(self) -> str:

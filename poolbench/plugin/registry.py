@@ -51,7 +51,7 @@ def source_digest(module: str) -> str:
 
 
 @dataclass(frozen=True)
-class Entry:
+class Registration:
     kind: str
     name: str
     model: type[Any]
@@ -65,8 +65,8 @@ class Registry:
         self.broken: dict[str, str] = {}
         """Why each unusable plugin is so."""
         self.local: list[LocalPlugin] = []
-        self._claims: dict[tuple[str, str], list[Entry]] = defaultdict(list)
-        self._entries: dict[type[Any], Entry] = {}
+        self._claims: dict[tuple[str, str], list[Registration]] = defaultdict(list)
+        self._entries: dict[type[Any], Registration] = {}
         self._manager = pluggy.PluginManager("poolbench")
         self._manager.add_hookspecs(hooks)
         for kind in KINDS:
@@ -86,13 +86,13 @@ class Registry:
         ):
             raise InputError(f"{path.name}: {cause}")
 
-    def entries(self, kind: str | None = None) -> list[Entry]:
+    def entries(self, kind: str | None = None) -> list[Registration]:
         return [entry for key in sorted(self._claims) for entry in self._claims[key] if kind in (None, entry.kind)]
 
-    def entry_of(self, component: Component) -> Entry:
+    def registration_of(self, component: Component) -> Registration:
         return self._entries[type(component)]
 
-    def find(self, kind: str, name: str) -> Entry:
+    def find(self, kind: str, name: str) -> Registration:
         claims = self._claims.get((kind, canonical(name)), [])
         if len(claims) > 1:
             raise InputError(_clash(claims))
@@ -145,16 +145,16 @@ def _installed(package: str, version: str, module: str) -> Origin:
     return Origin(package, version, import_module(module))
 
 
-def _entry(kind: str, model: Any, origin: Origin) -> Entry:
+def _entry(kind: str, model: Any, origin: Origin) -> Registration:
     if not (inspect.isclass(model) and issubclass(model, KINDS[kind])):
         raise InputError(f"poolbench_{kind}s returned {model!r}, which is not a subclass of {KINDS[kind].__name__}")
     if not isinstance(getattr(model, "name", None), str):
         raise InputError(f'{model.__name__} has no name: add name = "..." to the class, without a type')
     if inspect.isabstract(model):
         raise InputError(f"{model.__name__} does not define {', '.join(sorted(model.__abstractmethods__))}")
-    return Entry(kind, canonical(model.name), model, origin)
+    return Registration(kind, canonical(model.name), model, origin)
 
 
-def _clash(claims: list[Entry]) -> str:
+def _clash(claims: list[Registration]) -> str:
     owners = " and ".join(entry.origin.name for entry in claims)
     return f"the {claims[0].kind} name {claims[0].name} is claimed by both {owners}: rename or uninstall one"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from poolbench.plugin.registry import KINDS, Entry, Registry
+from poolbench.plugin.registry import KINDS, Registration, Registry
 from poolbench.recipe.document import shipped_recipes
 
 
@@ -19,7 +19,7 @@ def catalogue(only: str | None = None, files: Sequence[Path] = ()) -> dict[str, 
     return {**{kind: found[kind] for kind in found if only in (None, kind)}, "problems": broken + registry.clashes()}
 
 
-def _described(entry: Entry) -> dict[str, Any]:
+def _described(entry: Registration) -> dict[str, Any]:
     return {
         "name": entry.name,
         "summary": entry.model.summary(),

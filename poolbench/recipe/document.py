@@ -13,7 +13,7 @@ from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
 from poolbench.errors import InputError, Problems
 
-Keys = tuple[str | int, ...]
+KeyPath = tuple[str | int, ...]
 
 MAX_BYTES = 100_000
 MAX_VALUES = 100_000
@@ -30,22 +30,22 @@ class Document:
     values: dict[str, Any]
     source: str
     folder: Path
-    lines: dict[Keys, int] = field(default_factory=dict)
-    overridden: list[Keys] = field(default_factory=list)
+    lines: dict[KeyPath, int] = field(default_factory=dict)
+    overridden: list[KeyPath] = field(default_factory=list)
     problems: Problems = field(default_factory=Problems)
 
-    def where(self, keys: Keys) -> str:
+    def where(self, keys: KeyPath) -> str:
         """`study.yaml:7`, for a value or the nearest thing that holds it."""
         if override := self._override(keys):
             return f"--set {'.'.join(map(str, override))}"
         line = next((self.lines[keys[:end]] for end in range(len(keys), 0, -1) if keys[:end] in self.lines), None)
         return f"{self.source}:{line}" if line else self.source
 
-    def locate(self, path: str | Path, keys: Keys) -> Path:
+    def locate(self, path: str | Path, keys: KeyPath) -> Path:
         """A path in a recipe starts from the recipe's folder; one on the command line, from the working folder."""
         return ((Path.cwd() if self._override(keys) else self.folder) / Path(path).expanduser()).resolve()
 
-    def _override(self, keys: Keys) -> Keys | None:
+    def _override(self, keys: KeyPath) -> KeyPath | None:
         return next((override for override in self.overridden if keys[: len(override)] == override), None)
 
     def set(self, key: str, value: Any) -> None:
@@ -55,7 +55,7 @@ class Document:
             self.values.setdefault("baselines", DEFAULT_BASELINES)
         self.values = self._with(self.values, (), parts, _plain(value))
 
-    def _with(self, node: Any, keys: Keys, rest: list[str], value: Any) -> Any:
+    def _with(self, node: Any, keys: KeyPath, rest: list[str], value: Any) -> Any:
         if not rest:
             self.overridden.append(keys)
             return value
@@ -153,7 +153,7 @@ def _size(node: Node, sizes: dict[int, int], depth: int) -> int:
     return sizes[id(node)]
 
 
-def _index(node: Node, keys: Keys, document: Document) -> None:
+def _index(node: Node, keys: KeyPath, document: Document) -> None:
     if isinstance(node, SequenceNode):
         for index, item in enumerate(node.value):
             document.lines[*keys, index] = item.start_mark.line + 1

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from poolbench.plugin import Operator
 from poolbench.plugin.component import Component
 from poolbench.plugin.registry import Registry
-from poolbench.recipe.document import DEFAULT_BASELINES, Document, Keys, check_size
+from poolbench.recipe.document import DEFAULT_BASELINES, Document, KeyPath, check_size
 from poolbench.recipe.sections import Setting, Study
 from poolbench.recipe.sweeps import Expander
 from poolbench.results.metrics import METRICS
@@ -23,14 +23,14 @@ _ROLES: dict[str, Role] = {"operators": "candidate", "baselines": "baseline"}
 
 
 @dataclass(frozen=True, eq=False)
-class Contender:
+class Variant:
     """An operator with its parameters."""
 
     operator: Operator
     label: str
     role: Role
     sweep: str | None
-    """Shared by the variants that come from one swept entry."""
+    """Shared by the choices that come from one swept entry."""
     where: str
 
 
@@ -38,7 +38,7 @@ class Contender:
 class Trial:
     setting_name: str
     setting: Setting
-    contender: Contender
+    variant: Variant
     seed: int
     fold: int | None
 
@@ -47,7 +47,7 @@ class Trial:
 class Plan:
     study: Study
     settings: dict[str, Setting]
-    contenders: list[Contender]
+    variants: list[Variant]
     registry: Registry
     document: Document
 
@@ -55,7 +55,7 @@ class Plan:
         for name, setting in self.settings.items():
             for seed in self.study.seeds:
                 for fold in setting.split.fold_numbers():
-                    yield from (Trial(name, setting, contender, seed, fold) for contender in self.contenders)
+                    yield from (Trial(name, setting, variant, seed, fold) for variant in self.variants)
 
     def written(self, value: Any) -> Any:
         """A value as a recipe would hold it. Paths are relative, so that a report does not show the user's folders."""
@@ -68,18 +68,18 @@ class Plan:
         return Path(os.path.relpath(value, self.document.folder)).as_posix() if isinstance(value, Path) else value
 
     def resolved(self) -> dict[str, Any]:
-        """The recipe with every default filled in. A swept section is the list of its variants."""
+        """The recipe with every default filled in. A swept section is the list of its choices."""
         recipe: dict[str, Any] = self.written(self.study)
         for key in Setting.model_fields:
             values = {id(value): value for value in (getattr(setting, key) for setting in self.settings.values())}
-            variants = list({json.dumps(shown): shown for shown in map(self.written, values.values())}.values())
-            recipe[key] = variants if len(variants) > 1 else variants[0]
+            choices = list({json.dumps(shown): shown for shown in map(self.written, values.values())}.values())
+            recipe[key] = choices if len(choices) > 1 else choices[0]
         for key, role in _ROLES.items():
             entries = defaultdict(list)
-            for contender in self.contenders:
-                if contender.role == role:
-                    entries[contender.sweep or contender.label].append(self.written(contender.operator))
-            recipe[key] = [_merge(variants) for variants in entries.values()]
+            for variant in self.variants:
+                if variant.role == role:
+                    entries[variant.sweep or variant.label].append(self.written(variant.operator))
+            recipe[key] = [_merge(choices) for choices in entries.values()]
         return recipe
 
 
@@ -87,9 +87,9 @@ def _holds_more(value: Any) -> bool:
     return isinstance(value, BaseModel | Path) or (isinstance(value, tuple) and any(map(_holds_more, value)))
 
 
-def _merge(variants: list[dict[str, Any]]) -> dict[str, Any]:
-    """The swept entry that has these variants."""
-    columns = {key: list({json.dumps(each[key]): each[key] for each in variants}.values()) for key in variants[0]}
+def _merge(choices: list[dict[str, Any]]) -> dict[str, Any]:
+    """The swept entry that has these choices."""
+    columns = {key: list({json.dumps(each[key]): each[key] for each in choices}.values()) for key in choices[0]}
     return {key: values if len(values) > 1 else values[0] for key, values in columns.items()}
 
 
@@ -108,57 +108,57 @@ def draft_plan(document: Document) -> Plan | None:
     if len(studies) > 1:
         document.problems.add(document.source, f"{', '.join(Study.model_fields)} hold for a whole study: sweep none")
     settings = expander.section(Setting, {key: values[key] for key in Setting.model_fields if key in values}, ())
-    contenders = _contenders(expander)
+    variants = _variants(expander)
     if not settings:
         return None
     study = studies[0] if studies else Study(name="")
     folds = sum(len(setting.split.fold_numbers()) for setting in settings)
-    check_size(folds * len(contenders) * len(study.seeds), document.source)
+    check_size(folds * len(variants) * len(study.seeds), document.source)
     if (needs := METRICS[study.metric].needs) and any(getattr(each.evaluation, needs) is None for each in settings):
         document.problems.add(
             document.where(("metric",)), f"the metric {study.metric} needs evaluation.{needs}: set it"
         )
-    plan = Plan(study, {}, contenders, registry, document)
+    plan = Plan(study, {}, variants, registry, document)
     for name, setting in zip(_names([flatten(plan.written(setting)) for setting in settings]), settings, strict=True):
         if plan.settings.setdefault(name, setting) is not setting:
             document.problems.add(document.source, f"the sweeps give the setting {name!r} twice: list each value once")
     return plan
 
 
-def _contenders(expander: Expander) -> list[Contender]:
+def _variants(expander: Expander) -> list[Variant]:
     document = expander.document
-    contenders: dict[str, Contender] = {}
+    variants: dict[str, Variant] = {}
     if not document.values.get("operators"):
         document.problems.add(document.where(("operators",)), "operators is missing: list at least one, such as alpha")
     for key, role in _ROLES.items():
         given = document.values.get(key, DEFAULT_BASELINES if key == "baselines" else None) or []
-        places: list[tuple[Any, Keys]] = [(given, (key,))]
+        places: list[tuple[Any, KeyPath]] = [(given, (key,))]
         if isinstance(given, list):
             places = [(entry, (key, index)) for index, entry in enumerate(given)]
         for entry, keys in places:
             by_name = defaultdict(list)
             for operator in expander.components("operator", entry, keys):
                 by_name[operator.name].append(operator)
-            for variants in by_name.values():
-                swept = _varying([operator.params() for operator in variants])
-                sweep = label(variants[0], swept, "…") if swept else None
-                for operator in variants:
-                    contender = Contender(operator, label(operator, swept), role, sweep, document.where(keys))
-                    first = contenders.setdefault(json.dumps(operator.entry()), contender)
+            for choices in by_name.values():
+                swept = _varying([operator.params() for operator in choices])
+                sweep = label(choices[0], swept, "…") if swept else None
+                for operator in choices:
+                    variant = Variant(operator, label(operator, swept), role, sweep, document.where(keys))
+                    first = variants.setdefault(json.dumps(operator.entry()), variant)
                     # A default baseline gives way to a candidate that is the same.
-                    if first is not contender and key in document.values:
-                        problem = f"{contender.label} is already listed at {first.where}, and cannot differ from itself"
-                        document.problems.add(contender.where, problem)
-    return list(contenders.values())
+                    if first is not variant and key in document.values:
+                        problem = f"{variant.label} is already listed at {first.where}, and cannot differ from itself"
+                        document.problems.add(variant.where, problem)
+    return list(variants.values())
 
 
-def _varying(variants: Sequence[dict[str, Any]]) -> list[str]:
-    """The keys whose value differs between variants. A plugin's parameters count only among variants of that plugin."""
-    keys = dict.fromkeys(key for variant in variants for key in variant)
+def _varying(choices: Sequence[dict[str, Any]]) -> list[str]:
+    """The keys whose value differs between choices. A plugin's parameters count only among choices of that plugin."""
+    keys = dict.fromkeys(key for choice in choices for key in choice)
     values = defaultdict(set)
-    for variant in variants:
+    for choice in choices:
         for key in keys:
-            values[key, variant.get(f"{key.partition('.')[0]}.name")].add(repr(variant.get(key)))
+            values[key, choice.get(f"{key.partition('.')[0]}.name")].add(repr(choice.get(key)))
     return list(dict.fromkeys(key for (key, _), seen in values.items() if len(seen) > 1))
 
 

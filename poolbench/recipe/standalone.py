@@ -9,12 +9,12 @@ from torch import nn
 from poolbench.errors import InputError, Problems
 from poolbench.plugin import Geometry, Operator
 from poolbench.plugin.component import canonical
-from poolbench.plugin.registry import Entry, Registry
+from poolbench.plugin.registry import Registration, Registry
 from poolbench.recipe.document import read
 from poolbench.recipe.sweeps import Expander
 
 
-def select(names: Sequence[str], files: Sequence[Path], kind: str | None = None) -> tuple[Registry, list[Entry]]:
+def select(names: Sequence[str], files: Sequence[Path], kind: str | None = None) -> tuple[Registry, list[Registration]]:
     """What each name stands for: a component, a package or a plugin file. By default, `files`, or else everything."""
     files = [*files, *(Path(name) for name in names if name.endswith(".py"))]
     registry, problems, chosen = Registry(files), Problems(), []
@@ -30,7 +30,7 @@ def select(names: Sequence[str], files: Sequence[Path], kind: str | None = None)
     return registry, chosen or registry.entries(kind)
 
 
-def configure(registry: Registry, entry: Entry, params: Mapping[str, Any]) -> list[Any]:
+def configure(registry: Registry, entry: Registration, params: Mapping[str, Any]) -> list[Any]:
     """A component for each variant of `params`."""
     document = read({"params": params})
     document.source = ""

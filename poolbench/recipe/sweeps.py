@@ -15,7 +15,7 @@ from pydantic_core import ErrorDetails
 from poolbench.errors import suggestion
 from poolbench.plugin.component import canonical
 from poolbench.plugin.registry import KINDS, Registry
-from poolbench.recipe.document import SHORTHAND, Document, Keys, check_size
+from poolbench.recipe.document import SHORTHAND, Document, KeyPath, check_size
 
 Model = TypeVar("Model", bound=BaseModel)
 _KIND_OF: dict[Any, str] = {base: kind for kind, base in KINDS.items()}
@@ -51,13 +51,13 @@ class Expander:
     registry: Registry
 
     def section(
-        self, model: type[Model], given: Any, keys: Keys, title: str = "", also: Collection[str] = ()
+        self, model: type[Model], given: Any, keys: KeyPath, title: str = "", also: Collection[str] = ()
     ) -> list[Model]:
         """Every variant of a mapping. `also` names keys that are known here but belong to another model."""
         if not isinstance(given, dict):
             self._add(keys, title, f"expected keys such as {next(iter(model.model_fields))}: …, not {given!r}")
             return []
-        options: dict[str, list[tuple[Any, Keys]]] = {}
+        options: dict[str, list[tuple[Any, KeyPath]]] = {}
         for key, value in given.items():
             if key in model.model_fields:
                 options[key] = self._options(model.model_fields[key].annotation, value, (*keys, key))
@@ -76,7 +76,7 @@ class Expander:
                 variants.append(variant)
         return [] if failed else variants
 
-    def components(self, kind: str, given: Any, keys: Keys) -> list[Any]:
+    def components(self, kind: str, given: Any, keys: KeyPath) -> list[Any]:
         """Every variant of `name`, or of `{name: …, parameter: …}`."""
         entry = dict(given) if isinstance(given, dict) else {"name": given}
         names = entry.pop("name", None)
@@ -90,7 +90,7 @@ class Expander:
                 variants += self.section(found.model, entry, keys, found.name)
         return variants
 
-    def _options(self, annotation: Any, value: Any, keys: Keys) -> list[tuple[Any, Keys]]:
+    def _options(self, annotation: Any, value: Any, keys: KeyPath) -> list[tuple[Any, KeyPath]]:
         """The values that one field takes, each with its place in the document."""
         if not _is_sweep(annotation, value, keys):
             return [(variant, keys) for variant in self._variants(annotation, value, keys)]
@@ -106,7 +106,7 @@ class Expander:
             seen.add(mark)
         return options
 
-    def _variants(self, annotation: Any, value: Any, keys: Keys) -> list[Any]:
+    def _variants(self, annotation: Any, value: Any, keys: KeyPath) -> list[Any]:
         model, kinds = nested_model(annotation), list(alternatives(annotation))
         title = ".".join(key for key in keys if isinstance(key, str))
         if model in _KIND_OF:
@@ -122,7 +122,7 @@ class Expander:
         return [value]
 
     def _validate(
-        self, model: type[Model], chosen: dict[str, tuple[Any, Keys]], failed: set[str], keys: Keys, title: str
+        self, model: type[Model], chosen: dict[str, tuple[Any, KeyPath]], failed: set[str], keys: KeyPath, title: str
     ) -> Model | None:
         try:
             variant = model.model_validate({key: value for key, (value, _) in chosen.items()})
@@ -137,7 +137,7 @@ class Expander:
                 self._add(place, title, f"{key} = {str(value).lower()}: give a number")
         return variant
 
-    def _add(self, keys: Keys, title: str, problem: str) -> None:
+    def _add(self, keys: KeyPath, title: str, problem: str) -> None:
         self.document.problems.add(self.document.where(keys), f"{title}: {problem}" if title else problem)
 
 
@@ -145,7 +145,7 @@ def _bare(word: str) -> str:
     return canonical(word).replace("-", "")
 
 
-def _is_sweep(annotation: Any, value: Any, keys: Keys) -> bool:
+def _is_sweep(annotation: Any, value: Any, keys: KeyPath) -> bool:
     if not isinstance(value, list):
         return False
     if not takes_list(annotation):

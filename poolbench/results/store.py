@@ -37,11 +37,11 @@ class Store:
         for batch in self.folder.glob("arriving/*.json"):
             self._unpack(batch)
 
-    def has(self, shelf: str, key: str) -> bool:
-        return self._path(shelf, key).exists()
+    def has(self, kind: str, key: str) -> bool:
+        return self._path(kind, key).exists()
 
-    def get(self, shelf: str, key: str, model: type[Model]) -> Model | None:
-        path = self._path(shelf, key)
+    def get(self, kind: str, key: str, model: type[Model]) -> Model | None:
+        path = self._path(kind, key)
         try:
             record = json.loads(path.read_bytes())
             check_format(record["format"], path)
@@ -58,13 +58,13 @@ class Store:
                 self._warn(f"{path} is damaged: its work will be done again")
             return None
 
-    def put(self, shelf: str, values: Mapping[str, BaseModel]) -> None:
+    def put(self, kind: str, values: Mapping[str, BaseModel]) -> None:
         """Store all of `values` or none, so that a killed run never leaves half a cohort."""
         if not values:
             return
         self._create()
         batch = self.folder / "arriving" / f"{uuid.uuid4().hex}.json"
-        write_text(batch, json.dumps({shelf: {key: value.model_dump(mode="json") for key, value in values.items()}}))
+        write_text(batch, json.dumps({kind: {key: value.model_dump(mode="json") for key, value in values.items()}}))
         self._unpack(batch)
 
     def _create(self) -> None:
@@ -83,25 +83,25 @@ class Store:
         with replacing(self.weights(key)) as file:
             file.write(archive)
 
-    def _path(self, shelf: str, key: str) -> Path:
-        return self.folder / shelf / f"{key}.json"
+    def _path(self, kind: str, key: str) -> Path:
+        return self.folder / kind / f"{key}.json"
 
     def _unpack(self, batch: Path) -> None:
         try:
             records = [
-                (shelf, key, value)
-                for shelf, values in json.loads(batch.read_bytes()).items()
+                (kind, key, value)
+                for kind, values in json.loads(batch.read_bytes()).items()
                 for key, value in values.items()
-                if (shelf + key).isalnum()
+                if (kind + key).isalnum()
             ]
         except FileNotFoundError:  # another run got there first
             return
         except (ValueError, AttributeError):
             self._warn(f"{batch} is damaged: its work will be done again")
             records = []
-        for shelf, key, value in records:
+        for kind, key, value in records:
             record = {"format": FORMAT, "checksum": _checksum(key, value), "value": value}
-            write_text(self._path(shelf, key), json.dumps(record))
+            write_text(self._path(kind, key), json.dumps(record))
         with writing(batch):
             batch.unlink(missing_ok=True)
 

@@ -10,20 +10,22 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
 
-from poolbench.engine.cohort import Context
 from poolbench.plugin.local import LocalPlugin
-from poolbench.workers.pool import Pool
-from poolbench.workers.process import Fault, Job
+from poolbench.training.cohort import WorkerContext
+from poolbench.workers.pool import WorkerPool
+from poolbench.workers.process import Job, JobFailure
 
 Item = TypeVar("Item")
-Call = Callable[[Context], Any]
+Call = Callable[[WorkerContext], Any]
 
 START_SECONDS = 2.5
 """About what it takes to start a worker."""
 
 
 class Dispatcher:
-    def __init__(self, pool: Pool, plugins: Sequence[LocalPlugin], timeout: float, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, pool: WorkerPool, plugins: Sequence[LocalPlugin], timeout: float, say: Callable[[str], None]
+    ) -> None:
         self.pool, self._plugins, self._timeout = pool, pickle.dumps(list(plugins)), timeout
         self._say = say
 
@@ -38,10 +40,10 @@ class Dispatcher:
         width: float = math.inf,
         delay: float = 0,
     ) -> Iterator[tuple[Item, Any]]:
-        """Each item with its result or `Fault`. The caller may add to `waiting` meanwhile; a job of None is skipped.
+        """Each item with its result or `JobFailure`. The caller may add to `waiting` meanwhile.
 
-        A job whose worker dies, perhaps killed from outside, gets one more try. For `delay` seconds no further worker
-        is started, since starting one takes longer than short work does.
+        An item whose job is None is skipped. A job whose worker dies, perhaps killed from outside, gets one more try.
+        For `delay` seconds no further worker is started, since starting one takes longer than short work does.
         """
         finished, running = queue.SimpleQueue[Future[Any]](), dict[Future[Any], Item]()
         retried, start = list[Item](), time.monotonic()
@@ -60,7 +62,7 @@ class Dispatcher:
             except queue.Empty:
                 continue
             item, result = running.pop(future), future.result()
-            if isinstance(result, Fault) and result.kind == "died" and item not in retried:
+            if isinstance(result, JobFailure) and result.kind == "died" and item not in retried:
                 self._say(f"A worker stopped, and its job is tried again: {result.cause}")
                 retried.append(item)
                 waiting.appendleft(item)

@@ -13,8 +13,8 @@ from poolbench.plugin.registry import Registry
 from poolbench.recipe.sections import Setting
 
 _NUMERICS = [
-    *("engine/*.py", "kernels/*.py", "operators/*.py"),
-    *("plugin/geometry.py", "plugin/operator.py", "plugin/reducing.py", "datasets/splits.py"),
+    *("network/*.py", "training/*.py", "fast/**/*.py", "operators/*.py"),
+    *("plugin/geometry.py", "plugin/operator.py", "plugin/window_pool.py", "datasets/splits.py"),
 ]
 
 
@@ -26,7 +26,7 @@ def engine_version() -> str:
     return digest([sources, torch.__version__.partition("+")[0]])
 
 
-class Keys:
+class StoreKeys:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self._components: dict[int, str] = {}
@@ -39,7 +39,7 @@ class Keys:
                 for name, value in component
                 if isinstance(value, Path)
             }
-            source = self._registry.entry_of(component).origin.source
+            source = self._registry.registration_of(component).origin.source
             self._components[id(component)] = digest([engine_version(), component.entry() | files, source])
         return self._components[id(component)]
 

@@ -10,16 +10,16 @@ from importlib import metadata
 import torch
 
 from poolbench.datasets import cache
-from poolbench.engine import devices
-from poolbench.engine.cohort import Context
 from poolbench.plugin import Dataset
 from poolbench.plugin.registry import Origin, Registry
 from poolbench.recipe.plan import Plan
 from poolbench.results.report import Environment
 from poolbench.study.dispatch import Dispatcher
 from poolbench.study.keys import engine_version
-from poolbench.study.survey import Survey
-from poolbench.workers.cluster import Terms
+from poolbench.study.preflight import Survey
+from poolbench.training import devices
+from poolbench.training.cohort import WorkerContext
+from poolbench.workers.cluster import Requirements
 
 _READING_SECONDS = 24 * 3600
 
@@ -40,15 +40,15 @@ def local_machine(device: str, workers: int | None) -> tuple[Machine, list[str]]
     return machine, list(itertools.islice(itertools.cycle(slots), workers or len(slots)))
 
 
-def cluster_terms(dispatcher: Dispatcher, plan: Plan, survey: Survey, device: str) -> Terms:
+def cluster_requirements(dispatcher: Dispatcher, plan: Plan, survey: Survey, device: str) -> Requirements:
     packages = {origin.name: origin.version for origin in _origins(plan) if not origin.local}
     datasets, digests = {}, _code(plan.registry, list(packages))
     for name in {data.digest: name for name, data in survey.data.items()}.values():
         dataset, title = plan.settings[name].dataset, f"the data for {name}"
-        datasets[title] = dataset, plan.registry.entry_of(dataset).origin.source
+        datasets[title] = dataset, plan.registry.registration_of(dataset).origin.source
         digests[title] = survey.data[name].digest
     inventory = dispatcher.job(partial(_inventory, list(packages), datasets), _READING_SECONDS)
-    return Terms(packages | {"torch": metadata.version("torch")}, inventory, digests, device)
+    return Requirements(packages | {"torch": metadata.version("torch")}, inventory, digests, device)
 
 
 def environment(plan: Plan, machine: Machine) -> Environment:
@@ -65,7 +65,9 @@ def environment(plan: Plan, machine: Machine) -> Environment:
 def _origins(plan: Plan) -> list[Origin]:
     """The plugins that the plan uses."""
     components = [part for setting in plan.settings.values() for part in (setting.dataset, setting.architecture)]
-    origins = (plan.registry.entry_of(each).origin for each in [*components, *(c.operator for c in plan.contenders)])
+    origins = (
+        plan.registry.registration_of(each).origin for each in [*components, *(c.operator for c in plan.variants)]
+    )
     return list({origin.name: origin for origin in origins}.values())
 
 
@@ -74,6 +76,8 @@ def _code(registry: Registry, packages: Sequence[str]) -> dict[str, str]:
     return {"the engine": engine_version()} | {f"{e.origin.name}'s {e.kind}s": e.origin.source for e in entries}
 
 
-def _inventory(packages: Sequence[str], datasets: dict[str, tuple[Dataset, str]], context: Context) -> dict[str, str]:
+def _inventory(
+    packages: Sequence[str], datasets: dict[str, tuple[Dataset, str]], context: WorkerContext
+) -> dict[str, str]:
     """On a worker: a digest of its code and of each dataset, which it decodes now."""
     return _code(Registry(), packages) | {title: cache.prepare(*both).digest for title, both in datasets.items()}

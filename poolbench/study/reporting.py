@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from poolbench.analysis.leaderboard import analyse
-from poolbench.engine.probe import Outline
-from poolbench.recipe.plan import Contender, Plan, Trial
+from poolbench.recipe.plan import Plan, Trial, Variant
 from poolbench.results.outcome import Outcome
 from poolbench.results.report import Environment, OperatorRecord, Report, SettingRecord, TrialRecord
 from poolbench.study.costs import Costs
-from poolbench.study.survey import Survey
+from poolbench.study.inspection import NetworkInfo
+from poolbench.study.preflight import Survey
 
 
 def build_report(
@@ -25,7 +25,7 @@ def build_report(
     operators, records = dict(unpictured), []
     for trial, key in trials.items():
         if outcome := outcomes.get(key):
-            operator = operators[trial.setting_name, trial.contender.label]
+            operator = operators[trial.setting_name, trial.variant.label]
             first = outcome.preview and unpictured.pop((trial.setting_name, operator.label), None)
             kept = plan.study.execution.keep_weights and outcome.status == "ok"
             fields: dict[str, Any] = dict(outcome) | {"preview": outcome.preview if first else None}
@@ -67,20 +67,20 @@ def _setting(plan: Plan, survey: Survey, name: str, costs: Costs) -> SettingReco
         sites=list(dict.fromkeys(swap.site for outline in outlines.values() for swap in outline.swaps)),
         operators=[
             OperatorRecord(
-                label=contender.label,
-                operator=contender.operator.name,
-                params=_params(plan, contender, outline),
-                role=contender.role,
-                sweep=contender.sweep,
-                cost=costs.get((name, contender)),
+                label=variant.label,
+                operator=variant.operator.name,
+                params=_params(plan, variant, outline),
+                role=variant.role,
+                sweep=variant.sweep,
+                cost=costs.get((name, variant)),
             )
-            for contender, outline in outlines.items()
+            for variant, outline in outlines.items()
         ],
     )
 
 
-def _params(plan: Plan, contender: Contender, outline: Outline) -> dict[str, Any]:
+def _params(plan: Plan, variant: Variant, outline: NetworkInfo) -> dict[str, Any]:
     """With defaults such as K filled in, where every swapped site has windows of one size."""
     windows = {swap.geometry.side(swap.before[1]) * swap.geometry.side(swap.before[2]) for swap in outline.swaps}
-    operator = contender.operator.settled(*windows) if len(windows) == 1 else contender.operator
+    operator = variant.operator.settled(*windows) if len(windows) == 1 else variant.operator
     return {key: value for key, value in plan.written(operator).items() if key != "name"}

@@ -56,7 +56,7 @@ def run_document(document: Document, out: Path | None, folder: Path, options: Op
         raise InputError(f"cannot write the report to {out}: {blocker} is a file")
     first = Worker()  # it imports torch while this process does
     try:
-        from poolbench.study.conduct import conduct
+        from poolbench.study.stages import conduct
 
         report = conduct(document, store, options, progress, first, _load_drawing if out else lambda: None)
     except Interrupted as stop:

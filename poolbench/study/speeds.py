@@ -9,18 +9,18 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from poolbench.engine.cohort import Context
-from poolbench.engine.speed import Speed, measure
 from poolbench.errors import InputError
 from poolbench.plugin import Geometry, Operator
-from poolbench.plugin.registry import Entry, Registry
+from poolbench.plugin.registry import Registration, Registry
 from poolbench.recipe.plan import label
 from poolbench.recipe.sections import Execution
 from poolbench.recipe.standalone import configure
 from poolbench.study.dispatch import Dispatcher
 from poolbench.study.machine import local_machine
+from poolbench.study.timing import Speed, measure
+from poolbench.training.cohort import WorkerContext
 from poolbench.workers.pool import LocalPool
-from poolbench.workers.process import Fault
+from poolbench.workers.process import JobFailure
 
 _PATIENCE = 0.3
 _MOST_VALUES = 2**30
@@ -39,7 +39,7 @@ def parse_shape(text: str) -> list[int]:
 
 def time_operators(
     registry: Registry,
-    entries: Sequence[Entry],
+    entries: Sequence[Registration],
     params: Mapping[str, Any],
     geometry: Geometry,
     shape: list[int],
@@ -61,13 +61,13 @@ def time_operators(
                     **found.model_dump(),
                 }
             else:
-                figures = {"failed": found.cause} if isinstance(found, Fault) else {"refused": found}
+                figures = {"failed": found.cause} if isinstance(found, JobFailure) else {"refused": found}
             rows.append({"label": label(operator, list(params)), **figures})
     rows.sort(key=lambda row: row.get("seconds", math.inf))
     return {"shape": shape, "geometry": asdict(geometry), "hardware": machine.hardware, "operators": rows}
 
 
-def _time(operator: Operator, geometry: Geometry, shape: list[int], context: Context) -> Speed | str:
+def _time(operator: Operator, geometry: Geometry, shape: list[int], context: WorkerContext) -> Speed | str:
     try:
         return measure(operator, geometry, shape, context.device, _PATIENCE, memory=True)
     except InputError as error:

@@ -9,7 +9,7 @@ from importlib import metadata
 from typing import Any
 
 from poolbench.errors import InputError, Problems, StorageError, describe
-from poolbench.workers.process import Fault, Job, Worker
+from poolbench.workers.process import Job, JobFailure, Worker
 
 _CONNECT_SECONDS = 10
 _WAIT_FOR_WORKERS = 600
@@ -18,7 +18,7 @@ _own = threading.local()
 
 
 @dataclass(frozen=True)
-class Terms:
+class Requirements:
     """What a Dask worker must have before it trains anything."""
 
     versions: dict[str, str]
@@ -28,33 +28,36 @@ class Terms:
     device: str
 
 
-def _examine(worker: Worker, terms: Terms) -> str:
+def _examine(worker: Worker, requirements: Requirements) -> str:
     """On a Dask worker: the device that it will train on. Raises if it would compute something else."""
-    from poolbench.engine import devices
+    from poolbench.training import devices
 
     theirs = {
-        name: next((each.version for each in metadata.distributions(name=name)), "missing") for name in terms.versions
+        name: next((each.version for each in metadata.distributions(name=name)), "missing")
+        for name in requirements.versions
     }
-    if wrong := [name for name, version in terms.versions.items() if theirs[name] != version]:
-        raise InputError(*(f"has {name} {theirs[name]}, and this machine has {terms.versions[name]}" for name in wrong))
-    device = devices.choose(terms.device)[0]
-    found = worker.run(terms.inventory, device, lambda done: None)
-    if isinstance(found, Fault):
+    if wrong := [name for name, version in requirements.versions.items() if theirs[name] != version]:
+        raise InputError(
+            *(f"has {name} {theirs[name]}, and this machine has {requirements.versions[name]}" for name in wrong)
+        )
+    device = devices.choose(requirements.device)[0]
+    found = worker.run(requirements.inventory, device, lambda done: None)
+    if isinstance(found, JobFailure):
         raise InputError(f"lacks the data or a plugin: {found.cause}")
-    if wrong := [name for name, mark in terms.digests.items() if found.get(name) != mark]:
+    if wrong := [name for name, mark in requirements.digests.items() if found.get(name) != mark]:
         raise InputError(*(f"has a different copy of {name}" for name in wrong))
     return device
 
 
-async def _introduce(terms: Terms) -> tuple[str, str]:
+async def _introduce(requirements: Requirements) -> tuple[str, str]:
     """On a Dask worker: its kind of device and its hardware. The event loop must keep answering meanwhile."""
 
     def introduce() -> tuple[str, str]:
-        from poolbench.engine import devices
+        from poolbench.training import devices
 
         worker = Worker()
         try:
-            device = _examine(worker, terms)
+            device = _examine(worker, requirements)
         finally:
             worker.stop()
         return device.partition(":")[0], devices.hardware(device)
@@ -62,15 +65,15 @@ async def _introduce(terms: Terms) -> tuple[str, str]:
     return await asyncio.to_thread(introduce)
 
 
-def _run(job: Job, terms: Terms) -> Any:
+def _run(job: Job, requirements: Requirements) -> Any:
     """On a Dask worker, which may have joined since the others were examined."""
-    admitted = getattr(_own, "terms", None) == terms
+    admitted = getattr(_own, "requirements", None) == requirements
     if hasattr(_own, "worker") and not admitted:
         _own.worker.stop()  # it holds another run's plugins
     if not (hasattr(_own, "worker") and _own.worker.is_alive):
         _own.worker = Worker()
     if not admitted:
-        _own.device, _own.terms = _examine(_own.worker, terms), terms
+        _own.device, _own.requirements = _examine(_own.worker, requirements), requirements
     return _own.worker.run(job, _own.device, lambda done: None)
 
 
@@ -86,7 +89,7 @@ class ClusterPool:
             raise InputError(f"no Dask scheduler answers at {address}: {error}") from error
         self._say, self.width = say, 1
 
-    def admit(self, terms: Terms) -> tuple[str, str]:
+    def admit(self, requirements: Requirements) -> tuple[str, str]:
         """Examine every worker before anything is trained, and return their kind of device and their hardware."""
         if not self._client.nthreads():
             self._say("Waiting for the cluster's first worker")
@@ -94,7 +97,7 @@ class ClusterPool:
                 self._client.wait_for_workers(1, timeout=_WAIT_FOR_WORKERS)
             except TimeoutError as error:
                 raise InputError(f"no worker joined the cluster in {_WAIT_FOR_WORKERS} s") from error
-        answers, problems = self._client.run(_introduce, terms, on_error="return"), Problems()
+        answers, problems = self._client.run(_introduce, requirements, on_error="return"), Problems()
         for address, answer in answers.items():
             if isinstance(answer, BaseException):
                 with problems.at(f"the worker {address}"):
@@ -108,8 +111,8 @@ class ClusterPool:
         if len(kinds) > 1:
             raise InputError("some workers have a GPU and some have none: choose with --device")
         self.widen(1)
-        self._terms = replace(terms, device=kinds.pop())
-        return self._terms.device, "; ".join(sorted(hardware))
+        self._requirements = replace(requirements, device=kinds.pop())
+        return self._requirements.device, "; ".join(sorted(hardware))
 
     def widen(self, jobs: int) -> None:
         self.width = max(sum(self._client.nthreads().values()), 1)
@@ -125,9 +128,9 @@ class ClusterPool:
             except StorageError as error:
                 result.set_exception(error)
             except BaseException as error:  # Dask gave up on the job, or the run is closing
-                result.set_result(Fault("died", describe(error)))
+                result.set_result(JobFailure("died", describe(error)))
 
-        self._client.submit(_run, job, self._terms, pure=False).add_done_callback(finish)
+        self._client.submit(_run, job, self._requirements, pure=False).add_done_callback(finish)
         return result
 
     def close(self) -> None:

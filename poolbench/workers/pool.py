@@ -9,8 +9,8 @@ from typing import Any, Protocol
 from poolbench.workers.process import Job, Worker
 
 
-class Pool(Protocol):
-    """Somewhere to run jobs. A future gives the job's result, or a `Fault`."""
+class WorkerPool(Protocol):
+    """Somewhere to run jobs. A future gives the job's result, or a `JobFailure`."""
 
     @property
     def width(self) -> int:

@@ -36,7 +36,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Fault:
+class JobFailure:
     kind: Literal["raised", "memory", "capture", "died", "hung"]
     cause: str
 
@@ -58,7 +58,7 @@ class Worker:
         return self._process.poll() is None
 
     def run(self, job: Job, device: str, progress: Callable[[float], None]) -> Any:
-        """The job's result, or a `Fault`. An error meant for the user is raised."""
+        """The job's result, or a `JobFailure`. An error meant for the user is raised."""
         assert self._process.stdin
         with suppress(OSError, ValueError):  # a dead worker is noticed below
             pickle.dump((job, device), self._process.stdin)
@@ -71,7 +71,7 @@ class Worker:
                 if (patience := patience - self._ready) > 0:
                     continue
                 self.stop()
-                return Fault("hung", f"no progress for {job.timeout:g} s, the limit set by execution.timeout")
+                return JobFailure("hung", f"no progress for {job.timeout:g} s, the limit set by execution.timeout")
             if kind == "ready":
                 self._ready = True
             elif kind == "progress":
@@ -80,13 +80,13 @@ class Worker:
             elif kind == "ended":
                 self.stop()
                 code = self._process.returncode
-                return Fault(
+                return JobFailure(
                     "died", f"its process died: {signal.strsignal(-code) if code < 0 else f'exit status {code}'}"
                 )
             elif kind == "error":
                 raise value
             else:
-                if isinstance(value, Fault) and device != "cpu":
+                if isinstance(value, JobFailure) and device != "cpu":
                     self.stop()  # a CUDA error leaves its context unusable
                 return value
 

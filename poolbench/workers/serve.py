@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from poolbench.errors import CaptureError, StorageError, describe
-from poolbench.workers.process import Fault, Job
+from poolbench.workers.process import Job, JobFailure
 
 _TICK_SECONDS = 0.25
 
@@ -45,15 +45,15 @@ class _Channel:
             self.send("progress", done)
 
 
-def fault_of(error: Exception) -> Fault:
+def failure_of(error: Exception) -> JobFailure:
     if isinstance(error, CaptureError):
-        return Fault("capture", str(error).partition("\n")[0])
+        return JobFailure("capture", str(error).partition("\n")[0])
     signs = ("out of memory", "can't allocate memory")
     if isinstance(error, MemoryError) or any(sign in str(error) for sign in signs):
-        return Fault("memory", f"out of memory ({describe(error).splitlines()[0]})")
+        return JobFailure("memory", f"out of memory ({describe(error).splitlines()[0]})")
     frames = traceback.extract_tb(error.__traceback__)
     frame = next(frame for frame in reversed(frames) if "torch" not in Path(frame.filename).parts or frame is frames[0])
-    return Fault("raised", f"{describe(error)} ({Path(frame.filename).name}:{frame.lineno})")
+    return JobFailure("raised", f"{describe(error)} ({Path(frame.filename).name}:{frame.lineno})")
 
 
 def main() -> None:
@@ -65,8 +65,11 @@ def main() -> None:
     gc.disable()  # collecting during the imports only costs time
     import sklearn.model_selection  # noqa: F401  (now, while the driver too is importing)
 
-    from poolbench.engine import devices, loop  # noqa: F401
-    from poolbench.engine.cohort import Context
+    from poolbench.training import (
+        devices,
+        loop,  # noqa: F401
+    )
+    from poolbench.training.cohort import WorkerContext
 
     gc.freeze()
     gc.enable()
@@ -80,11 +83,11 @@ def main() -> None:
                 for plugin in pickle.loads(job.plugins):
                     plugin.install()
                 installed = job.plugins
-            channel.send("result", pickle.loads(job.call)(Context(devices.set_up(device), channel.tick)))
+            channel.send("result", pickle.loads(job.call)(WorkerContext(devices.set_up(device), channel.tick)))
         except StorageError as error:
             channel.send("error", error)
         except Exception as error:
-            channel.send("result", fault_of(error))
+            channel.send("result", failure_of(error))
         sys.stdout.flush()
 
 

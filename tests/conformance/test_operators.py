@@ -3,9 +3,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from poolbench.conformance import assert_conforms, check, operator_habits, operator_values
+from poolbench.conformance import assert_conforms, check, module_checks, value_checks
 from poolbench.conformance.findings import run_checks
-from poolbench.conformance.specimen import Specimen
+from poolbench.conformance.operator_under_test import OperatorUnderTest
 from poolbench.operators import poolbench_operators
 from poolbench.operators.standard import Alpha
 from poolbench.plugin import Operator, WindowOperator
@@ -102,10 +102,8 @@ BROKEN = [
 
 @pytest.mark.parametrize(("name", "operator"), BROKEN, ids=[name for name, _ in BROKEN])
 def test_each_kind_of_fault_is_caught_and_shown_on_an_input(name, operator):
-    checks = [
-        each for each in operator_values.CHECKS + operator_habits.CHECKS if each.__name__ == name.replace("-", "_")
-    ]
-    (finding,) = run_checks(checks, Specimen(operator))
+    checks = [each for each in value_checks.CHECKS + module_checks.CHECKS if each.__name__ == name.replace("-", "_")]
+    (finding,) = run_checks(checks, OperatorUnderTest(operator))
     assert finding.status == "fail"
     assert "size=" in finding.message or "8×8" in finding.message
     assert finding.message.startswith("It raised") == (name == "builds")

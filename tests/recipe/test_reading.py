@@ -38,7 +38,7 @@ SWEPT = """
 def test_a_list_sweeps_any_field_but_one_that_takes_a_list(write):
     found = plan(write("study.yaml", SWEPT))
     assert (len(found.settings), len(list(found.trials()))) == (2**7, 2**7 * 6 * 2)
-    labels = [contender.label for contender in found.contenders]
+    labels = [variant.label for variant in found.variants]
     assert labels[3:] == ["t-max-avg(k=3, condition=all)", "spp(levels=[1,2])", "max"]
     assert next(iter(found.settings)).startswith("digits lenet5 dataset.size=32 dropout=0.0 pool.size=2")
 
@@ -47,7 +47,7 @@ def test_a_resolved_recipe_is_a_recipe_for_the_same_study(write):
     found = plan(write("study.yaml", SWEPT))
     again = plan(found.resolved())
     assert again.settings == found.settings
-    assert [(c.label, c.sweep) for c in again.contenders] == [(c.label, c.sweep) for c in found.contenders]
+    assert [(c.label, c.sweep) for c in again.variants] == [(c.label, c.sweep) for c in found.variants]
 
 
 def test_a_recipe_as_people_type_it(tmp_path, write, monkeypatch):

@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 import poolbench
-from poolbench.engine import checkpoint
-from poolbench.study import training
+from poolbench.study import runner as training
+from poolbench.training import checkpoint
 
 SABOTEUR = """
     import os, time

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from poolbench import InputError
-from poolbench.engine import devices
 from poolbench.study.machine import local_machine
+from poolbench.training import devices
 
 
 @pytest.fixture

@@ -1,1 +1,0 @@
-"""The one training loop and all that it needs. It runs inside a worker."""

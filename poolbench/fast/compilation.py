@@ -1,0 +1,52 @@
+"""When and how `torch.compile` is used."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from poolbench.fast.kernels.launching import has_triton
+from poolbench.fast.stacking.site import Operators
+from poolbench.network.assembly import Network
+from poolbench.network.random_streams import OwnStream
+from poolbench.plugin.window_pool import WindowPool
+
+_LONG_ON_A_GPU = 1e15
+"""Multiply-adds in a cohort's forward passes: by estimate, a minute of training on a large GPU."""
+_LONG_ON_A_CPU = 3e9
+"""Values pooled over a training: about 10 epochs of LeNet-5 on CIFAR-10."""
+_CONVOLUTION_BOUND = 500
+"""Multiply-adds for each pooled value, past which pooling is a small part of a step."""
+
+
+def can_compile(device: str) -> bool:
+    return has_triton() if device == "cuda" else bool(shutil.which(os.environ.get("CXX", "g++")))
+
+
+def pays(multiply_adds: float, pooled: Sequence[float], device: str) -> bool:
+    """Decided from the plan alone, never from timings or the state of a cache, so that results repeat.
+
+    `multiply_adds` is for one member. `pooled` has, for each member, the values that its operator's own code pools;
+    0 where it has a kernel. On a CPU only such code gains: the rest of a step is library calls.
+    """
+    if device == "cuda":
+        return multiply_adds * len(pooled) >= _LONG_ON_A_GPU
+    return max(pooled) >= _LONG_ON_A_CPU and multiply_adds <= _CONVOLUTION_BOUND * max(pooled)
+
+
+def compiled(model: nn.Module, networks: Sequence[Network]) -> nn.Module:
+    """Operators with kernels or with random streams are left as they are."""
+    torch.compiler.reset()  # a worker compiles many cohorts, and dynamo gives up after 8 recompilations
+    torch._dynamo.config.suppress_errors = True  # what does not compile runs as it is
+    # Inductor's own generator would give a compiled cohort other dropout masks than an uncompiled one.
+    fast: Any = torch.compile(model, dynamic=False, options={"fallback_random": True})
+    own_code = {network.operator_at(swap.site) for network in networks for swap in network.without_kernels()}
+    for module in model.modules():
+        has_kernels = isinstance(module, WindowPool | Operators) and own_code.isdisjoint(module.modules())
+        if has_kernels or isinstance(module, OwnStream):
+            module.forward = torch.compiler.disable(module.forward)
+    assert isinstance(fast, nn.Module)
+    return fast

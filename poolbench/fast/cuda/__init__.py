@@ -1,0 +1,1 @@
+"""CUDA graphs, and several cohorts on one GPU."""

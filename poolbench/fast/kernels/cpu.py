@@ -1,0 +1,131 @@
+"""A program as machine code, with the channels in vector registers."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import reduce
+from typing import Any
+
+import torch
+from llvmlite import ir
+from torch import Tensor
+
+from poolbench.fast.kernels.machine_code import INDEX, begin, finish, loop, register_bytes
+from poolbench.fast.kernels.maps import Address, Limits, Program
+from poolbench.fast.kernels.values import Instruction
+
+_WORTH_A_THREAD = 2**19
+_STORED = {torch.float32: ir.FloatType(), torch.float64: ir.DoubleType(), torch.bfloat16: ir.IntType(16)}
+_ARITHMETIC = {"+": "fadd", "-": "fsub", "*": "fmul", "/": "fdiv"}
+
+
+def build(program: Program) -> Callable[[Sequence[Tensor]], None]:
+    function = finish(_Writer(program).code)
+
+    def run(tensors: Sequence[Tensor]) -> None:
+        images, pointers = len(tensors[0]), [each.data_ptr() for each in tensors]
+        threads = min(torch.get_num_threads(), images, tensors[0].numel() // _WORTH_A_THREAD)
+        if threads < 2:
+            function(0, images, *pointers)
+            return
+        shares = itertools.pairwise(images * share // threads for share in range(threads + 1))
+        with ThreadPoolExecutor(threads) as executor:
+            list(executor.map(lambda share: function(*share, *pointers), shares))
+
+    return run
+
+
+class _Writer:
+    """Writes `kernel(first image, image after the last, *tensors)`."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.width = min(register_bytes() // (8 if program.is_double else 4), program.channels)
+        self.number = self._vector(ir.DoubleType() if program.is_double else ir.FloatType())
+        code, (first, stop, *self.tensors) = begin(len(program.layouts))
+        self.code = code
+        for tensor in self.tensors:
+            tensor.add_attribute("noalias")
+        # An access outside its tensor goes to one of these, which is cheaper than a mask or a branch.
+        self.zeros, self.waste = (code.bitcast(code.alloca(self.number), ir.PointerType()) for _ in range(2))
+        code.store(self.number(None), self.zeros, align=1)
+        with ExitStack() as loops:
+            self.image = loops.enter_context(loop(code, first, stop))
+            self.point = [loops.enter_context(loop(code, INDEX(0), INDEX(extent))) for extent in program.grid]
+            channel = loops.enter_context(loop(code, INDEX(0), INDEX(program.channels), self.width))
+            last = INDEX(program.channels - self.width)  # the last vector overlaps the one before
+            self.channel = code.select(code.icmp_signed("<", channel, last), channel, last)
+            self.starts: dict[object, Any] = {}
+            values: list[Any] = []
+            for step in program.instructions:
+                values.append(self._translate(step, *(values[number] for number in step.inputs)))
+
+    def _translate(self, step: Instruction, *inputs: Any) -> Any:
+        match step.name:
+            case "constant":
+                return self.number([step.detail] * self.width)
+            case "load":
+                pointer = self._pointer(step.detail, self.zeros)
+                return self._widen(self.code.load(pointer, align=1, typ=self._vector(self._element(step.detail))))
+            case "store":
+                value = self._narrow(inputs[0], self._vector(self._element(step.detail)))
+                return self.code.store(value, self._pointer(step.detail, self.waste), align=1)
+            case "where":
+                return self.code.select(*inputs)
+            case ">" | ">=" | "==":
+                return self.code.fcmp_ordered(step.name, *inputs)
+            case "abs" | "floor" | "sqrt":
+                name = f"llvm.{step.name.replace('abs', 'fabs')}.v{self.width}{self.number.element.intrinsic_name}"
+                kind = ir.FunctionType(self.number, [self.number])
+                return self.code.call(self.code.module.declare_intrinsic(name, fnty=kind), inputs)
+            case "two to the" | "exponent":
+                return self._exponent_field(step.name, *inputs)
+        return getattr(self.code, _ARITHMETIC[step.name])(*inputs, flags=["contract"])
+
+    def _exponent_field(self, name: str, value: Any) -> Any:
+        size, fraction, bias = self.program.format
+        code, whole = self.code, self._vector(ir.IntType(size))
+        shift, offset = whole([fraction] * self.width), whole([bias] * self.width)
+        if name == "exponent":
+            return code.sitofp(code.sub(code.lshr(code.bitcast(value, whole), shift), offset), self.number)
+        return code.bitcast(code.shl(code.add(code.fptosi(value, whole), offset), shift), self.number)
+
+    def _within(self, limits: Limits) -> Any:
+        tests = [self.code.icmp_signed(relation, self.point[axis], INDEX(bound)) for axis, relation, bound in limits]
+        return reduce(self.code.and_, tests)
+
+    def _pointer(self, address: Address, outside: Any) -> Any:
+        code, layout, kind = self.code, self.program.layouts[address.tensor], self._element(address)
+        if (key := (address.tensor, address.strides)) not in self.starts:
+            terms = zip([self.image, *self.point], [layout.strides[0], *address.strides], strict=True)
+            start = reduce(code.add, [code.mul(index, INDEX(stride)) for index, stride in terms])
+            self.starts[key] = code.gep(
+                self.tensors[address.tensor], [code.add(start, self.channel)], source_etype=kind
+            )
+        pointer = code.gep(self.starts[key], [INDEX(address.offset)], source_etype=kind)
+        return code.select(self._within(address.limits), pointer, outside) if address.limits else pointer
+
+    def _element(self, address: Address) -> Any:
+        return _STORED[self.program.layouts[address.tensor].dtype]
+
+    def _widen(self, value: Any) -> Any:
+        if isinstance(value.type.element, ir.IntType):  # bfloat16 is the upper half of a float32
+            bits = self.code.shl(self.code.zext(value, self._bits(0).type), self._bits(16))
+            value = self.code.bitcast(bits, self._vector(ir.FloatType()))
+        return self.code.fpext(value, self.number)
+
+    def _narrow(self, value: Any, kind: Any) -> Any:
+        code = self.code
+        if not isinstance(kind.element, ir.IntType):
+            return code.fptrunc(value, kind)
+        bits = code.bitcast(code.fptrunc(value, self._vector(ir.FloatType())), self._bits(0).type)
+        odd = code.and_(code.lshr(bits, self._bits(16)), self._bits(1))
+        nearest = code.add(code.add(bits, self._bits(0x7FFF)), odd)  # ties go to even
+        return code.trunc(code.lshr(nearest, self._bits(16)), kind)
+
+    def _vector(self, element: Any) -> Any:
+        return ir.VectorType(element, self.width)
+
+    def _bits(self, value: int) -> Any:
+        return self._vector(ir.IntType(32))([value] * self.width)

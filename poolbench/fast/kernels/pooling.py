@@ -1,0 +1,125 @@
+"""Formulas applied to every window of a map. The forward pass also stores each value's derivative."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from poolbench.fast.kernels.formulas import Formula
+from poolbench.fast.kernels.launching import launch
+from poolbench.fast.kernels.maps import Index, Map
+
+
+class WindowRun(NamedTuple):
+    """Evenly spaced windows of one length along one axis."""
+
+    start: int
+    step: int
+    windows: int
+    length: int
+    skipped: int
+    """Positions at the start of each window that lie in the padding."""
+
+
+class Axis(NamedTuple):
+    """All the windows along one axis."""
+
+    size: int
+    stride: int
+    padding: int
+    runs: tuple[WindowRun, ...]
+
+    @property
+    def windows(self) -> int:
+        return sum(run.windows for run in self.runs)
+
+    def numbered_runs(self) -> list[tuple[int, WindowRun]]:
+        """Each with the number of its first window."""
+        firsts = itertools.accumulate((run.windows for run in self.runs), initial=0)
+        return list(zip(firsts, self.runs, strict=False))
+
+
+Axes = tuple[Axis, Axis]
+
+
+def _forward(row: Index, column: Index, x: Map, table: Map, y: Map, grads: Map, learned: Map, *settings: Any) -> None:
+    formula, ((top, rows), (left, columns)) = settings
+    places = list(itertools.product(range(rows.length), range(columns.length)))
+    inputs = [x[row * rows.step + rows.start + i, column * columns.step + columns.start + j] for i, j in places]
+    inputs += [table[number,] for number in range(table.shape[0])]
+    places *= grads.shape[0] > 0
+    row, column = row + top, column + left
+    y[row, column], *derivatives = formula.write(inputs, 1 + len(places) + learned.shape[0])
+    for (i, j), grad in zip(places, derivatives, strict=False):
+        grads[row, rows.skipped + i, column, columns.skipped + j] = grad
+    for number, grad in enumerate(derivatives[len(places) :]):
+        learned[number, row, column] = grad
+
+
+def _backward(row: Index, column: Index, dx: Map, dy: Map, grads: Map, axes: Axes) -> None:
+    """A point is one stride × stride cell of the map. Each value gathers from the windows that cover it."""
+    down, across = axes
+    for top, left in itertools.product(range(down.stride), range(across.stride)):
+        covering = itertools.product(
+            enumerate(range(top, down.size, down.stride)), enumerate(range(left, across.size, across.stride))
+        )
+        dx[row * down.stride + top - down.padding, column * across.stride + left - across.padding] = sum(
+            grads[row - up, i, column - back, j] * dy[row - up, column - back] for (up, i), (back, j) in covering
+        )
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    """N×H×W×C. A slice of a wider map's channels needs no copy."""
+    x = x.permute(0, 2, 3, 1)
+    return x if x.stride(3) == 1 else x.contiguous()
+
+
+def _map(like: Tensor, *shape: int) -> Tensor:
+    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last)
+
+
+class KernelPlan(NamedTuple):
+    axes: Axes
+    formulas: Sequence[Sequence[Formula]]
+    """For each share of the channels, a formula for each pair of runs."""
+
+
+class _Pool(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, job: KernelPlan, keep: bool, x: Tensor, *tables: Tensor) -> Tensor:
+        (down, across), (images, channels, _, _), source = job.axes, x.shape, _channels_last(x)
+        y = _map(x, images, channels, down.windows, across.windows)
+        grads = x.new_empty(images, down.windows * keep, down.size, across.windows, across.size, channels)
+        regions = list(itertools.product(down.numbered_runs(), across.numbered_runs()))
+        target, learned, start = y.permute(0, 2, 3, 1), [], 0
+        for table, formulas in zip(tables, job.formulas, strict=True):
+            count, width = table.shape
+            learned.append(table.new_empty(images, count * (keep and table.requires_grad), *y.shape[2:], width))
+            own = [each.narrow(-1, start, width) if width < channels else each for each in (source, target, grads)]
+            tensors = own[0], table.expand(images, -1, -1), *own[1:], learned[-1]
+            for formula, region in zip(formulas, regions, strict=True):
+                launch(_forward, (region[0][1].windows, region[1][1].windows), tensors, formula, region)
+            start += width
+        context.save_for_backward(grads, *learned)
+        context.shape, context.axes = x.shape, job.axes
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (grads, *learned), axes = context.saved_tensors, context.axes
+        dx, dy = _map(dy, *context.shape), _channels_last(dy)
+        rows, columns = (-(-(extent + a.padding) // a.stride) for extent, a in zip(dx.shape[2:], axes, strict=True))
+        launch(_backward, (rows, columns), (dx.permute(0, 2, 3, 1), dy, grads), axes)
+        pairs = zip(learned, dy.split([each.shape[-1] for each in learned], 3), strict=True)
+        return None, None, dx, *((own * dy[:, None]).sum((0, 2, 3)) if own.numel() else None for own, dy in pairs)
+
+
+def pool(x: Tensor, job: KernelPlan, tables: Sequence[Tensor]) -> Tensor:
+    """`tables` has the weights of each share of the channels, and so gives its width."""
+    keep = torch.is_grad_enabled() and any(each.requires_grad for each in (x, *tables))
+    y: Tensor = _Pool.apply(job, keep, x, *tables)
+    return y

@@ -1,0 +1,103 @@
+"""torch's operations along one axis, on a list of terms, by ATen's names. Each returns a list for each result."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from poolbench.fast.kernels.terms import Term, choose, exp, extreme, log, magnitude, power
+from poolbench.fast.kernels.values import where
+
+Line = list[Term]
+
+_MOST_SORTED = 25
+
+
+def _total(line: Line) -> Term:
+    return sum(line[1:], line[0])
+
+
+def _ordered(line: Line, descending: bool, part: slice = slice(None)) -> list[Line]:
+    """Values and their places. Neighbours swap only where out of order, so ties keep theirs; NaN counts as largest."""
+    if len(line) > _MOST_SORTED:
+        raise NotImplementedError("too many values to sort")
+    values, places = list(line), [line[0].like(place) for place in range(len(line))]
+    for settled in range(min(part.indices(len(line))[1], len(line))):
+        for early, late in ((place - 1, place) for place in range(len(line) - 1, settled, -1)):
+            high, low = (values[place].value for place in ((late, early) if descending else (early, late)))
+            swap = where(high.equals(high), where(high > low, 1, 0), 1) > 0
+            for row in (values, places):
+                row[early], row[late] = choose(swap, row[late], row[early]), choose(swap, row[early], row[late])
+    return [values[part], places[part]]
+
+
+def _selected(line: Line, rank: int, descending: bool = False) -> list[Line]:
+    """For the results that are NaN if any value is."""
+    (value,), place = _ordered(line, descending, slice(rank, rank + 1))
+    for term in line:
+        value = choose(term.value.equals(term.value), value, Term(term.value))
+    return [[value], place]
+
+
+def _centred(line: Line) -> tuple[Term, Line]:
+    peak = Term(extreme(line, largest=True).value)
+    return peak, [term - peak for term in line]
+
+
+def _softmax(line: Line, half_to_float: bool) -> list[Line]:
+    weights = list(map(exp, _centred(line)[1]))
+    scale = line[0].like(1) / _total(weights)
+    return [[weight * scale for weight in weights]]
+
+
+def _logsumexp(line: Line) -> Term:
+    peak, rest = _centred(line)
+    return log(_total(list(map(exp, rest)))) + peak
+
+
+def _log_softmax(line: Line, half_to_float: bool) -> list[Line]:
+    total = _logsumexp(line)
+    return [[term - total for term in line]]
+
+
+def _variance(line: Line, correction: float | None = None) -> Term:
+    mean = _total(line) / len(line)
+    return _total([(x - mean) * (x - mean) for x in line]) / (len(line) - (1 if correction is None else correction))
+
+
+def _root(x: Term, degree: float) -> Term:
+    """With no gradient at 0, as for torch's norms and deviations."""
+    zero = x.value.equals(0)
+    return choose(zero, 0, power(choose(zero, 1, x), x.like(1 / degree)))
+
+
+def _norm(line: Line, ord: float) -> list[Line]:
+    if not 1 <= ord < 64:
+        raise NotImplementedError
+    return [[_root(_total([power(magnitude(x), x.like(ord)) for x in line]), ord)]]
+
+
+def _gather(line: Line, index: Line, sparse_grad: bool) -> list[Line]:
+    picked = [line[0]] * len(index)
+    for place, term in enumerate(line):
+        picked = [choose(wanted.value.equals(place), term, held) for wanted, held in zip(index, picked, strict=True)]
+    return [picked]
+
+
+ALONG: dict[str, Callable[..., Any]] = {
+    "sum": lambda line: [[_total(line)]],
+    "mean": lambda line: [[_total(line) / len(line)]],
+    "cumsum": lambda line: [list(itertools.accumulate(line))],
+    "amax": lambda line: [[extreme(line, largest=True)]],
+    "amin": lambda line: [[extreme(line, largest=False)]],
+    "max": lambda line: _ordered(line, True, slice(1)),
+    "argmax": lambda line: _ordered(line, True, slice(1))[1:],
+    "min": lambda line: _selected(line, 0),
+    "median": lambda line: _selected(line, (len(line) - 1) // 2),
+    "kthvalue": lambda line, k: _ordered(line, False, slice(k - 1, k)),
+    "topk": lambda line, k, largest, sorted: _ordered(line, largest, slice(k)),
+    "sort": lambda line, descending, stable=True: _ordered(line, descending),
+    "logsumexp": lambda line: [[_logsumexp(line)]],
+    "var": lambda line, correction: [[_variance(line, correction)]],
+    "std": lambda line, correction: [[_root(_variance(line, correction), 2)]],
+    **{"_softmax": _softmax, "_log_softmax": _log_softmax, "linalg_vector_norm": _norm, "gather": _gather},
+}

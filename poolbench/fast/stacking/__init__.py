@@ -1,0 +1,1 @@
+"""Trains a cohort's trials as one wide network."""

@@ -1,0 +1,181 @@
+import copy
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from poolbench.architectures.blocks import SimpleCnn
+from poolbench.architectures.resnet import ResNet18
+from poolbench.architectures.speedrun import SpeedrunCnn
+from poolbench.fast import compilation
+from poolbench.fast.buffered_model import Team
+from poolbench.fast.convolutions import winograd
+from poolbench.network.assembly import NetworkSpec, assemble
+from poolbench.operators.attention import Universal
+from poolbench.operators.soft import SoftPool
+from poolbench.operators.standard import Alpha, AvgTopK, Max
+from poolbench.plugin import Architecture, Site
+from poolbench.recipe.sections import Pool, Training
+from poolbench.study.inspection import probe
+from poolbench.training.cohort import WorkerContext
+from poolbench.training.trial_state import TrialState
+
+
+class Branching(nn.Module):
+    """Written as people write `forward`, with layers that have no stacked form of their own."""
+
+    def __init__(self, outputs, twist):
+        super().__init__()
+        self.twist, self.site = twist, Site("pool", 2)
+        self.first, self.depthwise = nn.Conv2d(3, 4, 3, padding="same"), nn.Conv2d(4, 4, 3, padding=1, groups=4)
+        self.norm, self.grad, self.whole = nn.GroupNorm(2, 4), nn.PReLU(), nn.LazyConv2d(6, 4)
+        self.dense_norm, self.out = nn.BatchNorm1d(14), nn.Linear(14, outputs)
+
+    def forward(self, x):
+        x = self.grad(self.norm(self.first(x - 0.5)))
+        x = self.site(F.relu(torch.cat([x, x + self.depthwise(x)], dim=1)))
+        x = torch.cat([torch.tanh(self.whole(x)).view(x.size(0), -1), x.mean((2, 3))], 1)
+        return self.out(self.twist(self, self.dense_norm(x)))
+
+
+def branching(twist=lambda module, x: x):
+    class Plugin(Architecture):
+        name = "branching"
+
+        def build(self, channels, outputs):
+            return Branching(outputs, twist)
+
+    return Plugin()
+
+
+def spec(architecture, operator=None):
+    return NetworkSpec(architecture, Pool(), operator or Max(), (3, 9, 9), 5)
+
+
+def team_of(architecture, operators, device="cpu", compile=False):
+    networks = [assemble(spec(architecture, operator), seed) for seed, operator in enumerate(operators)]
+    for network in networks:
+        network.model.to(device, torch.float64)
+    plain = [copy.deepcopy(network.model) for network in networks]
+    training = Training(optimizer="rmsprop" if device == "meta" else "sgd", learning_rate=0.01, batch_size=6)
+    team = Team([TrialState(network, training) for network in networks], stackable=True, compile=compile)
+    team.start_epoch(0)
+    return team, plain
+
+
+def batch(device="cpu"):
+    images = torch.rand(6, 3, 9, 9, generator=torch.Generator().manual_seed(0))
+    return images.to(device, torch.float64), torch.eye(6, 5).to(device, torch.float64)
+
+
+@pytest.mark.parametrize("architecture", [branching(), ResNet18(), SpeedrunCnn(width=4)], ids=lambda each: each.name)
+@pytest.mark.usefixtures("kernels_everywhere")
+def test_a_stack_computes_and_differentiates_each_member_as_its_own_module_does(architecture):
+    team, models = team_of(architecture, [Alpha(), SoftPool()])
+    images, targets = batch()
+    for scores, member, model in zip(team.step(images, targets), team.members, models, strict=True):
+        expected = model.train()(images).log_softmax(1)
+        (-(expected * targets).sum() / 6).backward()
+        torch.testing.assert_close(scores, expected)
+        torch.testing.assert_close(
+            list(member.network.model.parameters()), [w - 0.01 * w.grad for w in model.parameters()]
+        )
+
+
+@pytest.mark.usefixtures("kernels_everywhere")
+def test_rows_that_no_window_reads_are_not_computed(monkeypatch):
+    networks = [assemble(NetworkSpec(SimpleCnn(), Pool(), each, (3, 32, 32), 5), 0) for each in (Alpha(), SoftPool())]
+    models = [copy.deepcopy(network.model.double()) for network in networks]
+    team = Team([TrialState(network, Training(optimizer="sgd")) for network in networks], stackable=True)
+    sizes, convolve, images = [], winograd.convolve, torch.rand(6, 3, 32, 32).double()
+    monkeypatch.setattr(winograd, "convolve", lambda *given: sizes.append(given[-1]) or convolve(*given))
+    team.start_epoch(0)
+    team.step(images, batch()[1])
+    assert sizes == [[12, 12]] * 2 + [[4, 4]] * 2
+    for network, model in zip(networks, models, strict=True):
+        (-(model(images).log_softmax(1) * batch()[1]).sum() / 6).backward()
+        expected = [w - 0.001 * w.grad for w in model.parameters()]
+        torch.testing.assert_close(list(network.model.parameters()), expected, rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("twist", "reason"),
+    [
+        (lambda module, x: F.dropout(x, 0.5, module.training), None),
+        (lambda module, x: x if x.sum() > 0 else -x, "control flow"),
+        (lambda module, x: x * random.uniform(1, 2) if module.training else x, "random choices"),
+        (lambda module, x: x + torch.randn_like(x) * module.training, "random layers"),
+        (lambda module, x: x * module.out.bias[0], "directly"),
+    ],
+)
+def test_what_cannot_be_stacked_safely_is_found(twist, reason):
+    found = probe(spec(branching(twist)), WorkerContext(torch.device("cpu"))).unstackable
+    assert reason in found if reason else found is None
+
+
+def test_what_cannot_be_stacked_trains_alone(run, recipe, write, trained):
+    plugin = """
+        from torch import nn
+        from poolbench.plugin import Architecture, Site, hookimpl
+
+        class Fussy(nn.Sequential):
+            def forward(self, x):
+                return super().forward(x if x.max() < 2 else x / 255)
+
+        class Plugin(Architecture):
+            name = "fussy"
+            def build(self, channels, outputs):
+                return Fussy(nn.Conv2d(channels, 2, 3), Site("pool", 4), nn.Flatten(), nn.LazyLinear(outputs))
+
+        @hookimpl
+        def poolbench_architectures():
+            return [Plugin]
+    """
+    training = {"epochs": 8, "learning_rate": 0.02}
+    report = run(
+        recipe | {"plugins": [write("fussy.py", plugin)], "architecture": "fussy", "seeds": 1, "training": training}
+    )
+    assert [len(cohort.entrants) for cohort in trained] == [1, 1, 1]
+    assert "one trial at a time" in report.notes[0]
+    assert min(each.mean for each in report.leaderboard) > 0.9
+
+
+def test_a_step_never_reads_a_value_from_the_device():
+    """The meta device holds no values and does not mix with the CPU."""
+    team, _ = team_of(
+        branching(lambda module, x: F.dropout(x, 0.5, module.training)), [Max(), AvgTopK(), SoftPool()], "meta"
+    )
+    assert team.step(*batch("meta")).shape == (3, 6, 5)
+
+
+@pytest.mark.skipif(not compilation.can_compile("cpu"), reason="needs a C++ compiler")
+@pytest.mark.usefixtures("kernels_everywhere")
+def test_compiling_changes_nothing_beyond_rounding():
+    def steps(compile):
+        team, _ = team_of(
+            branching(lambda module, x: F.dropout(x, 0.5, module.training)),
+            [AvgTopK(), SoftPool(), Universal()],
+            compile=compile,
+        )
+        torch.manual_seed(0)
+        return [team.step(*batch()) for _ in range(3)]
+
+    counters = torch._dynamo.utils.counters
+    counters.clear()
+    torch.testing.assert_close(steps(True), steps(False), rtol=0, atol=1e-9)
+    assert counters["stats"]["unique_graphs"] > 0
+
+
+def test_only_long_trainings_that_pool_with_their_own_code_compile_on_a_cpu():
+    lenet, wide, pooled, epoch = 650_000, 150_000_000, 6304, 45_000
+    cases = [(lenet, pooled, 50), (lenet, pooled, 3), (lenet, 0, 50), (wide, 115_000, 50)]
+    decisions = [compilation.pays(size * n * epoch, [0, values * n * epoch], "cpu") for size, values, n in cases]
+    assert decisions == [True, False, False, False]
+
+
+def test_without_a_compiler_a_study_still_runs(run, recipe, trained, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert run(recipe | {"execution": {"compile": True}}).ok
+    assert not any(cohort.compile for cohort in trained)
