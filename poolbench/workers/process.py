@@ -33,6 +33,8 @@ class Job:
     plugins: bytes
     call: bytes
     timeout: float
+    own_process: bool = False
+    """Run in a process that runs no other job, before or after. This is for code that keeps state in globals."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,17 @@ class JobFailure:
 
 
 class Worker:
+    """Runs one job at a time in a child process.
+
+    The process ends after a job that asked for its `own_process`, and after a result whose `retires_worker` attribute
+    is true. The worker is then no longer alive, and its owner replaces it.
+    """
+
     def __init__(self) -> None:
+        self._lock, self._stopped = threading.Lock(), False
+        self._start()
+
+    def _start(self) -> None:
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "poolbench.workers.serve"],
             stdin=subprocess.PIPE,
@@ -50,8 +62,8 @@ class Worker:
             env={**ENVIRONMENT, **os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
         )
         self._messages: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
-        self._ready = False
-        threading.Thread(target=self._listen, args=[self._process.stdout], daemon=True).start()
+        self._ready = self._used = False
+        threading.Thread(target=_listen, args=[self._process.stdout, self._messages], daemon=True).start()
 
     @property
     def is_alive(self) -> bool:
@@ -59,6 +71,23 @@ class Worker:
 
     def run(self, job: Job, device: str, progress: Callable[[float], None]) -> Any:
         """The job's result, or a `JobFailure`. An error meant for the user is raised."""
+        with self._lock:
+            if job.own_process and self._used and not self._stopped:
+                self._kill()
+                self._start()
+            self._used = True
+        try:
+            result = self._exchange(job, device, progress)
+        finally:
+            if job.own_process:
+                self.stop()
+        # A CUDA error leaves the process's context unusable.
+        if getattr(result, "retires_worker", False) or (isinstance(result, JobFailure) and device != "cpu"):
+            self.stop()
+        return result
+
+    def _exchange(self, job: Job, device: str, progress: Callable[[float], None]) -> Any:
+        """Send the job, and read messages until one of them ends it."""
         assert self._process.stdin
         with suppress(OSError, ValueError):  # a dead worker is noticed below
             pickle.dump((job, device), self._process.stdin)
@@ -86,19 +115,24 @@ class Worker:
             elif kind == "error":
                 raise value
             else:
-                if isinstance(value, JobFailure) and device != "cpu":
-                    self.stop()  # a CUDA error leaves its context unusable
                 return value
 
     def stop(self) -> None:
+        """End the process for good. Any thread may call this, also while a job runs."""
+        with self._lock:
+            self._stopped = True
+            self._kill()
+
+    def _kill(self) -> None:
         assert self._process.stdin
         self._process.kill()
         self._process.wait()
         with suppress(OSError):
             self._process.stdin.close()
 
-    def _listen(self, output: IO[bytes]) -> None:
-        with output, suppress(EOFError, pickle.UnpicklingError):
-            while True:
-                self._messages.put(pickle.load(output))
-        self._messages.put(("ended", None))
+
+def _listen(output: IO[bytes], messages: queue.SimpleQueue[tuple[str, Any]]) -> None:
+    with output, suppress(EOFError, pickle.UnpicklingError):
+        while True:
+            messages.put(pickle.load(output))
+    messages.put(("ended", None))
