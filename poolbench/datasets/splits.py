@@ -1,16 +1,16 @@
-"""Which images a trial trains, validates and tests on. Exact duplicates always fall on one side."""
+"""Which images a trial trains, validates and tests on. A group, and the copies of an image, fall on one side."""
 
 from typing import Literal, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from poolbench.datasets.cache import Decoded
+from poolbench.datasets.groups import GroupRule, check_rule
+from poolbench.datasets.sampling import GroupSampler, ImageSampler
+from poolbench.datasets.sampling import Indices as Indices
 from poolbench.errors import InputError
 from poolbench.plugin.component import Section
-
-Indices = NDArray[np.int64]
 
 
 class Split(Section):
@@ -28,6 +28,17 @@ class Split(Section):
     """The same for the test set."""
     seed: int = Field(default=0, ge=0, lt=2**32)
     """Draws the `random` test set and the subsets, which are the same for every trial."""
+    group: GroupRule = "auto"
+    """What marks one subject's images, which stay on one side: a column, `{folder: N}`, `{name: N}` or `none`."""
+
+    @field_validator("group", mode="before")
+    @classmethod
+    def _switch(cls, given: object) -> object:
+        if given is None or isinstance(given, bool):
+            return "none" if given is False else "auto"
+        if isinstance(given, dict):
+            check_rule(given)
+        return given
 
     @model_validator(mode="before")
     @classmethod
@@ -54,10 +65,15 @@ class Parts(NamedTuple):
     test: Indices
 
 
+def own_parts(data: Decoded) -> Parts:
+    """The split that the dataset came with."""
+    return Parts(*np.split(np.arange(sum(data.counts)), np.cumsum(data.counts[:2])))
+
+
 def draw(data: Decoded, split: Split, validation: float, seed: int, fold: int | None) -> Parts:
-    sampler = _Sampler(data)
-    own = Parts(*np.split(np.arange(sum(data.counts)), np.cumsum(data.counts[:2])))
-    held, nothing = own.validation[:0], own.validation[:0]
+    grouping, own = data.grouping(split.group), own_parts(data)
+    sampler = GroupSampler(data, grouping) if grouping else ImageSampler(data)
+    nothing = own.validation[:0]
     if split.method == "official" and not len(own.test):
         raise InputError("the dataset has no test set of its own: use split: random or k-fold")
     if split.method in ("auto", "official") and len(own.test):
@@ -70,53 +86,10 @@ def draw(data: Decoded, split: Split, validation: float, seed: int, fold: int | 
             train, test = sampler.hold_out(pool, split.test, split.seed, "a test set")
         else:
             train, test = sampler.fold(pool, split.folds, fold, seed)
+        if grouping:  # the dataset's own validation set may hold subjects that were just drawn for the test set
+            held = held[~np.isin(grouping.numbers[held], grouping.numbers[test])]
     if not validation:
         held = nothing
     elif not len(held):
         train, held = sampler.hold_out(train, validation, seed, "a validation set")
     return Parts(train, held, sampler.subset(test, split.test_subset, split.seed))
-
-
-class _Sampler:
-    """Stratified draws over distinct images; copies follow the image that they copy."""
-
-    def __init__(self, data: Decoded) -> None:
-        self.classes = data.classes
-        self.labels, self.twins = data.labels()
-
-    def subset(self, pool: Indices, amount: float | None, seed: int) -> Indices:
-        share = 1 if amount is None else amount if amount <= 1 else amount / len(pool)
-        return pool if share >= 1 else self.hold_out(pool, share, seed, "a subset")[1]
-
-    def hold_out(self, pool: Indices, share: float, seed: int, purpose: str) -> tuple[Indices, Indices]:
-        from sklearn.model_selection import train_test_split
-
-        distinct = self._distinct(pool, 2, purpose)
-        count, classes = round(share * len(distinct)), len(np.unique(self.labels[distinct]))
-        if len(distinct) - count < classes:
-            raise InputError(f"{purpose} of {count} from {len(distinct)} images leaves too few for {classes} classes")
-        _, chosen = train_test_split(
-            distinct, test_size=max(count, classes), stratify=self.labels[distinct], random_state=seed
-        )
-        return self._divide(pool, chosen)
-
-    def fold(self, pool: Indices, folds: int, fold: int, seed: int) -> tuple[Indices, Indices]:
-        from sklearn.model_selection import StratifiedKFold
-
-        distinct = self._distinct(pool, folds, f"{folds} folds")
-        parts = list(StratifiedKFold(folds, shuffle=True, random_state=seed).split(distinct, self.labels[distinct]))
-        return self._divide(pool, distinct[parts[fold][1]])
-
-    def _distinct(self, pool: Indices, least: int, purpose: str) -> Indices:
-        distinct = pool[np.unique(self.twins[pool], return_index=True)[1]]
-        labels, counts = np.unique(self.labels[distinct], return_counts=True)
-        if counts.min() < least:
-            raise InputError(
-                f"the class {self.classes[labels[counts.argmin()]]!r} is too small for {purpose}: it has"
-                f" {counts.min()} distinct images there and needs {least}; add images or change the split"
-            )
-        return distinct
-
-    def _divide(self, pool: Indices, chosen: Indices) -> tuple[Indices, Indices]:
-        taken = np.isin(self.twins[pool], self.twins[chosen])
-        return pool[~taken], pool[taken]

@@ -2,8 +2,8 @@
 
 import os
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -18,8 +18,10 @@ class Part:
     """Images and their class numbers. A generator of images keeps a large set out of memory."""
 
     images: Iterable[NDArray[Any]]
-    """Each uint8, H×W or H×W×C, and all of one shape."""
+    """Each H×W or H×W×C, and all of one shape: uint8, or another type of number for deeper pixels."""
     labels: ArrayLike
+    groups: ArrayLike | None = None
+    """A name or number for each image's patient, lesion or subject. A split keeps each group on one side."""
 
 
 @dataclass(frozen=True)
@@ -31,9 +33,13 @@ class Data:
     test: Part | None = None
     validation: Part | None = None
     names: Sequence[str] = ()
-    """What to call each image in a message, in the order train, validation, test."""
+    """Each image's name or relative path, in the order train, validation, test. `split.group` can name a part of it."""
     notes: Sequence[str] = ()
     """What the user should know, such as files that were passed over."""
+    columns: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    """Other facts about each image, in the order of `names`. `split.group` can name one."""
+    pixel_range: tuple[float, float] | None = None
+    """The values that are black and white in images that are not uint8. By default it is found from all of them."""
 
 
 class Dataset(Component):

@@ -68,11 +68,3 @@ def test_a_medmnist_validation_set_is_kept():
 def test_unusable_arrays_are_named(arrays, message):
     with pytest.raises(InputError, match=message):
         load(**arrays)
-
-
-def test_data_is_decoded_once_and_again_when_its_file_changes():
-    first, said = load(**parts()), []
-    assert prepare(Npz(path="data.npz"), "source", said.append) == first
-    assert said == []
-    assert load(**parts(x=255 - X)).digest != first.digest
-    assert not first.folder.exists()

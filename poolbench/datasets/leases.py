@@ -1,0 +1,50 @@
+"""Marks a folder of the cache as in use, so that no other run removes it.
+
+A lease is a lock on a file, which the operating system releases when its process ends, however it ends.
+"""
+
+import uuid
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+
+@contextmanager
+def exclusively(home: Path) -> Iterator[None]:
+    """Held while a folder is put in place, leased or removed. A read-only cache has nothing to guard."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            stack.enter_context(FileLock(home / "cache.lock"))
+        yield
+
+
+def lease(folder: Path, holder: object) -> None:
+    """Keep `folder` for as long as `holder` exists."""
+    with suppress(OSError):
+        is_leased(folder)  # clears away the leases of killed runs
+        path = folder / f"{uuid.uuid4().hex}.lease"
+        lock = FileLock(path, thread_local=False)
+        lock.acquire()
+        weakref.finalize(holder, _end, lock, path)
+
+
+def is_leased(folder: Path) -> bool:
+    leased = False
+    for path in folder.glob("*.lease"):
+        lock = FileLock(path, timeout=0)
+        try:
+            lock.acquire()
+        except OSError:  # filelock's Timeout is one
+            leased = True
+        else:
+            _end(lock, path)
+    return leased
+
+
+def _end(lock: FileLock, path: Path) -> None:
+    with suppress(OSError):
+        lock.release()
+        path.unlink()
