@@ -14,7 +14,13 @@ from poolbench.recipe.sections import Setting
 
 _NUMERICS = [
     *("network/*.py", "training/*.py", "fast/**/*.py", "operators/*.py"),
-    *("plugin/geometry.py", "plugin/operator.py", "plugin/window_pool.py", "datasets/splits.py"),
+    *(
+        "plugin/geometry.py",
+        "plugin/operator.py",
+        "plugin/window_pool.py",
+        "datasets/splits.py",
+        "datasets/sampling.py",
+    ),
 ]
 
 
@@ -47,4 +53,5 @@ class StoreKeys:
         rest = setting.model_dump(mode="json", exclude={"dataset", "architecture"})
         if but_learning_rate:
             del rest["training"]["learning_rate"]
-        return digest([rest, data.digest, setting.dataset.public, self.component(setting.architecture)])
+        content = data.grouped_digest(setting.split.group)
+        return digest([rest, content, setting.dataset.public, self.component(setting.architecture)])
