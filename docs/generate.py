@@ -41,12 +41,15 @@ def table(rows: list[list[str]], headers: list[str]) -> str:
 
 def components(kind: str, skipped: tuple[str, ...] = ()) -> str:
     sections = []
-    for entry in (entry for entry in Registry().entries(kind) if entry.origin.name in PACKAGES):
-        facts = [entry.model.summary().replace("|", "\\|"), entry.model.citation and f"({entry.model.citation})"]
-        facts.append("" if entry.origin.name == "poolbench" else f"From `{entry.origin.name}`.")
-        rows = [row for row in keys(entry.model) if row[0].strip("`") not in skipped]
+    for registration in (each for each in Registry().registrations(kind) if each.origin.name in PACKAGES):
+        facts = [
+            registration.model.summary().replace("|", "\\|"),
+            registration.model.citation and f"({registration.model.citation})",
+        ]
+        facts.append("" if registration.origin.name == "poolbench" else f"From `{registration.origin.name}`.")
+        rows = [row for row in keys(registration.model) if row[0].strip("`") not in skipped]
         parameters = f"\n{table(rows, ['Parameter', 'Default', 'Meaning'])}" if rows else ""
-        sections.append(f"### `{entry.name}`\n\n{' '.join(filter(None, facts))}\n{parameters}")
+        sections.append(f"### `{registration.name}`\n\n{' '.join(filter(None, facts))}\n{parameters}")
     return "\n".join(sections)
 
 

@@ -8,17 +8,33 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import IO
 
 from poolbench.errors import StorageError
 
 _DAY = 24 * 3600
+_LARGE_FILE = 16 * 2**20
 
 
 def digest(value: object) -> str:
     """A name for a JSON-like value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+def file_digest(path: Path) -> str:
+    """A name for a file's content. A large file is read again only once it has changed."""
+    status = path.stat()
+    if status.st_size < _LARGE_FILE:
+        return _content_digest.__wrapped__(path)
+    return _content_digest(path.absolute(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+@cache
+def _content_digest(path: Path, *status: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
 
 
 @contextmanager

@@ -14,13 +14,13 @@ from typing import Any
 
 import pluggy
 
-from poolbench.errors import InputError, describe, suggestion
-from poolbench.files import digest
-from poolbench.plugin import hooks
+from poolbench.errors import InputError, suggestion
+from poolbench.files import digest, file_digest
+from poolbench.plugin import hooks, local
 from poolbench.plugin.architecture import Architecture
-from poolbench.plugin.component import Component, canonical
+from poolbench.plugin.component import Component, canonical, nested_values
 from poolbench.plugin.dataset import Dataset
-from poolbench.plugin.local import LocalPlugin
+from poolbench.plugin.local import InstalledPlugin, LocalPlugin, UserCode
 from poolbench.plugin.operator import Operator
 
 KINDS: dict[str, type[Component]] = {"operator": Operator, "architecture": Architecture, "dataset": Dataset}
@@ -36,22 +36,24 @@ class Origin:
     local: LocalPlugin | None = None
 
     @cached_property
+    def code(self) -> UserCode | None:
+        """None for the built-ins."""
+        if self.local or self.name == "poolbench":
+            return self.local
+        return InstalledPlugin.read(self.module.__name__.partition(".")[0])
+
+    @cached_property
     def source(self) -> str:
-        """A digest of the plugin's code."""
-        if self.local:
-            return digest([text for _, text in self.local.sources])
-        return source_digest(self.module.__name__ if self.name == "poolbench" else self.module.__name__.split(".")[0])
-
-
-def source_digest(module: str) -> str:
-    """A digest of an imported module's file, or of every Python file in a package."""
-    found = sys.modules[module]
-    files = [file for folder in getattr(found, "__path__", ()) for file in sorted(Path(folder).rglob("*.py"))]
-    return digest([file.read_bytes() for file in files or [Path(found.__file__ or "")]])
+        """A digest of the plugin's code, with all that it is known to use."""
+        if self.code:
+            return self.code.digest
+        return digest([file_digest(file) for file in sorted(Path(self.module.__path__[0]).rglob("*.py"))])
 
 
 @dataclass(frozen=True)
 class Registration:
+    """A class that a plugin offers under a name."""
+
     kind: str
     name: str
     model: type[Any]
@@ -64,88 +66,110 @@ class Registry:
     def __init__(self, files: Iterable[Path] = ()) -> None:
         self.broken: dict[str, str] = {}
         """Why each unusable plugin is so."""
-        self.local: list[LocalPlugin] = []
-        self._claims: dict[tuple[str, str], list[Registration]] = defaultdict(list)
-        self._entries: dict[type[Any], Registration] = {}
+        self._local: dict[Path | str, LocalPlugin] = {}
+        self._by_name: dict[tuple[str, str], list[Registration]] = defaultdict(list)
+        self._by_class: dict[type[Any], Registration] = {}
         self._manager = pluggy.PluginManager("poolbench")
         self._manager.add_hookspecs(hooks)
         for kind in KINDS:
             self._register(Origin("poolbench", metadata.version("poolbench"), import_module(f"poolbench.{kind}s")))
         for point in metadata.entry_points(group="poolbench"):
             package, version = (point.dist.name, point.dist.version) if point.dist else (point.name, "")
-            if cause := self._attempt(partial(_installed, package, version, point.module)):
+            if cause := self._attempt(partial(_from_package, package, version, point.module)):
                 self.broken[package] = cause
         for file in files:
             self.add_file(file)
 
+    @property
+    def local(self) -> list[LocalPlugin]:
+        """The code that a worker must be sent."""
+        return list(self._local.values())
+
     def add_file(self, path: Path) -> None:
         if not path.is_file():
             raise InputError(f"no plugin file at {path}")
-        if all(plugin.path != path.resolve() for plugin in self.local) and (
-            cause := self._attempt(partial(self._from_file, path.resolve()))
-        ):
+        if path.resolve() not in self._local and (cause := self._attempt(partial(self._from_file, path.resolve()))):
             raise InputError(f"{path.name}: {cause}")
 
-    def entries(self, kind: str | None = None) -> list[Registration]:
-        return [entry for key in sorted(self._claims) for entry in self._claims[key] if kind in (None, entry.kind)]
+    def code_of(self, component: Component) -> list[UserCode]:
+        """The users' code behind a component and those nested in it. From now on, workers are sent it."""
+        found: list[UserCode] = []
+        for part in nested_values(component):
+            if not isinstance(part, Component):
+                continue
+            if (registration := self._by_class.get(type(part))) and registration.origin.code:
+                found.append(registration.origin.code)
+            for target in map(local.normal_target, part.user_code()):
+                if target not in self._local:
+                    self._local[target] = local.load(target)[0]
+                found.append(self._local[target])
+        return found
+
+    def registrations(self, kind: str | None = None) -> list[Registration]:
+        """In the order of kinds and names."""
+        return [each for key in sorted(self._by_name) for each in self._by_name[key] if kind in (None, each.kind)]
 
     def registration_of(self, component: Component) -> Registration:
-        return self._entries[type(component)]
+        return self._by_class[type(component)]
 
     def find(self, kind: str, name: str) -> Registration:
-        claims = self._claims.get((kind, canonical(name)), [])
-        if len(claims) > 1:
-            raise InputError(_clash(claims))
-        if not claims:
+        registrations = self._by_name.get((kind, canonical(name)), [])
+        if len(registrations) > 1:
+            raise InputError(_clash(registrations))
+        if not registrations:
             raise self.unknown(kind, name)
-        return claims[0]
+        return registrations[0]
 
     def unknown(self, kind: str | None, name: str) -> InputError:
-        hint = suggestion(canonical(name), [entry.name for entry in self.entries(kind)])
+        """The error for a name that nothing has, with a suggestion and any plugin that did not load."""
+        hint = suggestion(canonical(name), [registration.name for registration in self.registrations(kind)])
         broken = "".join(f" (the plugin {package} did not load: {cause})" for package, cause in self.broken.items())
         return InputError(f"unknown {kind or 'name'} {name!r}: {hint}{broken}")
 
     def clashes(self) -> list[str]:
-        return [_clash(claims) for claims in self._claims.values() if len(claims) > 1]
+        """A message for each name that two plugins claim."""
+        return [_clash(registrations) for registrations in self._by_name.values() if len(registrations) > 1]
 
     def _from_file(self, path: Path) -> Origin:
         plugin, module = LocalPlugin.read(path)
-        self.local.append(plugin)
-        return Origin(path.name, digest([text for _, text in plugin.sources])[:8], module, plugin)
+        self._local[path] = plugin
+        return Origin(path.name, plugin.digest[:8], module, plugin)
 
     def _attempt(self, load: Callable[[], Origin]) -> str | None:
-        """Register a plugin, or say why not."""
+        """Register a plugin, or say why that failed."""
         try:
             with redirect_stdout(sys.stderr):  # standard output is for results
                 self._register(load())
         except (Exception, SystemExit) as error:
-            return str(error) if isinstance(error, InputError) else describe(error)
+            return local.explain(error)
         return None
 
     def _register(self, origin: Origin) -> None:
         if (version := getattr(origin.module, "POOLBENCH_API", 1)) != hooks.API_VERSION:
             raise InputError(f"it is written for plugin API {version}, and this poolbench has {hooks.API_VERSION}")
-        # Alone in the manager while its hooks run, so that every class and every fault has a known owner.
+        # The plugin is alone in the manager while its hooks run, so every class and every fault has a known owner.
         try:
             self._manager.register(origin.module)
             self._manager.check_pending()
             offers = {kind: getattr(self._manager.hook, f"poolbench_{kind}s")() for kind in KINDS}
         finally:
             self._manager.unregister(origin.module)
-        entries = [_entry(kind, model, origin) for kind in KINDS for models in offers[kind] for model in models]
-        if not entries:
+        registrations = [
+            _registration(kind, model, origin) for kind in KINDS for models in offers[kind] for model in models
+        ]
+        if not registrations:
             raise InputError("it offers nothing: return its classes from a function marked @hookimpl")
-        for entry in entries:
-            if entry.model not in self._entries:
-                self._entries[entry.model] = entry
-                self._claims[entry.kind, entry.name].append(entry)
+        for registration in registrations:
+            if registration.model not in self._by_class:
+                self._by_class[registration.model] = registration
+                self._by_name[registration.kind, registration.name].append(registration)
 
 
-def _installed(package: str, version: str, module: str) -> Origin:
+def _from_package(package: str, version: str, module: str) -> Origin:
     return Origin(package, version, import_module(module))
 
 
-def _entry(kind: str, model: Any, origin: Origin) -> Registration:
+def _registration(kind: str, model: Any, origin: Origin) -> Registration:
     if not (inspect.isclass(model) and issubclass(model, KINDS[kind])):
         raise InputError(f"poolbench_{kind}s returned {model!r}, which is not a subclass of {KINDS[kind].__name__}")
     if not isinstance(getattr(model, "name", None), str):
@@ -155,6 +179,6 @@ def _entry(kind: str, model: Any, origin: Origin) -> Registration:
     return Registration(kind, canonical(model.name), model, origin)
 
 
-def _clash(claims: list[Registration]) -> str:
-    owners = " and ".join(entry.origin.name for entry in claims)
-    return f"the {claims[0].kind} name {claims[0].name} is claimed by both {owners}: rename or uninstall one"
+def _clash(registrations: list[Registration]) -> str:
+    first, owners = registrations[0], " and ".join(each.origin.name for each in registrations)
+    return f"the {first.kind} name {first.name} is claimed by both {owners}: rename or uninstall one"

@@ -10,7 +10,7 @@ from poolbench.recipe.document import shipped_recipes
 
 def catalogue(only: str | None = None, files: Sequence[Path] = ()) -> dict[str, list[Any]]:
     registry = Registry(files)
-    found = {f"{kind}s": list(map(_described, registry.entries(kind))) for kind in KINDS}
+    found = {f"{kind}s": list(map(_described, registry.registrations(kind))) for kind in KINDS}
     found["recipes"] = [
         {"name": name, "summary": path.read_text(encoding="utf-8").partition("\n")[0].lstrip("# ")}
         for name, path in shipped_recipes().items()
@@ -19,12 +19,12 @@ def catalogue(only: str | None = None, files: Sequence[Path] = ()) -> dict[str, 
     return {**{kind: found[kind] for kind in found if only in (None, kind)}, "problems": broken + registry.clashes()}
 
 
-def _described(entry: Registration) -> dict[str, Any]:
+def _described(registration: Registration) -> dict[str, Any]:
     return {
-        "name": entry.name,
-        "summary": entry.model.summary(),
-        "origin": entry.origin.name,
-        "version": entry.origin.version,
-        "citation": entry.model.citation,
-        "parameters": entry.model.model_json_schema()["properties"],
+        "name": registration.name,
+        "summary": registration.model.summary(),
+        "origin": registration.origin.name,
+        "version": registration.origin.version,
+        "citation": registration.model.citation,
+        "parameters": registration.model.model_json_schema()["properties"],
     }

@@ -35,9 +35,9 @@ def recipe_schema(registry: Registry) -> Schema:
 
 def _choices(registry: Registry, kind: str) -> Schema:
     choices = []
-    for entry in registry.entries(kind):
-        name = {"const": entry.name, "description": entry.model.summary()}
-        section = _section(entry.model)
+    for registration in registry.registrations(kind):
+        name = {"const": registration.name, "description": registration.model.summary()}
+        section = _section(registration.model)
         section["properties"] = {"name": name, **section["properties"]}
         choices += [section] if section["required"] else [name, section]
         section["required"] = ["name", *section["required"]]

@@ -21,21 +21,25 @@ def select(names: Sequence[str], files: Sequence[Path], kind: str | None = None)
     for name in names or [file.name for file in files]:
         with problems.at(""):
             word = canonical(Path(name).name)
-            named = [registry.find(each.kind, name) for each in registry.entries(kind) if each.name == word]
-            offered = named or [each for each in registry.entries(kind) if canonical(each.origin.name) == word]
+            named = [registry.find(each.kind, name) for each in registry.registrations(kind) if each.name == word]
+            offered = named or [each for each in registry.registrations(kind) if canonical(each.origin.name) == word]
             if not offered:
                 raise registry.unknown(kind, name)
             chosen += offered
     problems.stop_if_any()
-    return registry, chosen or registry.entries(kind)
+    return registry, chosen or registry.registrations(kind)
 
 
-def configure(registry: Registry, entry: Registration, params: Mapping[str, Any]) -> list[Any]:
+def configure(registry: Registry, registration: Registration, params: Mapping[str, Any]) -> list[Any]:
     """A component for each variant of `params`."""
     document = read({"params": params})
     document.source = ""
-    variants = Expander(document, registry).section(entry.model, document.values["params"], (), entry.name)
+    variants = Expander(document, registry).section(
+        registration.model, document.values["params"], (), registration.name
+    )
     document.problems.stop_if_any()
+    for component in variants:
+        registry.code_of(component)  # so that workers are sent it
     return variants
 
 

@@ -87,7 +87,9 @@ class Expander:
                 continue
             with self.document.problems.at(self.document.where((*keys, "name"))):
                 found = self.registry.find(kind, name)
-                variants += self.section(found.model, entry, keys, found.name)
+                for component in self.section(found.model, entry, keys, found.name):
+                    self.registry.code_of(component)  # so that workers are sent it
+                    variants.append(component)
         return variants
 
     def _options(self, annotation: Any, value: Any, keys: KeyPath) -> list[tuple[Any, KeyPath]]:
@@ -114,12 +116,25 @@ class Expander:
         if model and not (value is None and types.NoneType in kinds):
             given = {SHORTHAND[title]: value} if isinstance(value, str) and title in SHORTHAND else value
             return self.section(model, {} if given is None else given, keys, title)
-        if isinstance(value, str) and Path in kinds:
-            return [self.document.locate(value, keys)]
-        if isinstance(value, str):
+        if isinstance(value, str) and Path not in kinds:
             choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
             return [next((choice for choice in choices if _bare(str(choice)) == _bare(value)), value)]
-        return [value]
+        return [self._located(annotation, value, keys)]
+
+    def _located(self, annotation: Any, value: Any, keys: KeyPath) -> Any:
+        """The value with its paths starting from the recipe's folder, also those inside lists and mappings."""
+        for kind in alternatives(annotation):
+            arguments = [argument for argument in get_args(kind) if argument is not ...]
+            if kind is Path and isinstance(value, str):
+                return self.document.locate(value, keys)
+            if isinstance(value, list) and takes_list(kind) and len(arguments) in (1, len(value)):
+                return [self._located(of, item, keys) for of, item in zip(itertools.cycle(arguments), value)]
+            if isinstance(value, dict) and (model := nested_model(kind)):
+                fields = {name: field.annotation for name, field in model.model_fields.items()}
+                return {key: self._located(fields.get(key), item, keys) for key, item in value.items()}
+            if isinstance(value, dict) and len(arguments) == 2 and not takes_list(kind):
+                return {key: self._located(arguments[1], item, keys) for key, item in value.items()}
+        return value
 
     def _validate(
         self, model: type[Model], chosen: dict[str, tuple[Any, KeyPath]], failed: set[str], keys: KeyPath, title: str

@@ -21,7 +21,7 @@ def write_package(wanted: str, kind: str, into: Path) -> Path:
     folder = into.expanduser() / name
     if folder.is_file() or (folder.exists() and any(folder.iterdir())):
         raise InputError(f"{folder} already exists: choose another name, or another folder with --into")
-    if taken := [entry.origin.name for entry in Registry().entries(kind) if entry.name == name]:
+    if taken := [each.origin.name for each in Registry().registrations(kind) if each.name == name]:
         raise InputError(f"{taken[0]} already has the {kind} {name}: choose another name")
     module, title = f"poolbench_{name.replace('-', '_')}", name.title().replace("-", "")
     if keyword.iskeyword(title) or title in (

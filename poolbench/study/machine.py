@@ -72,7 +72,7 @@ def _origins(plan: Plan) -> list[Origin]:
 
 
 def _code(registry: Registry, packages: Sequence[str]) -> dict[str, str]:
-    entries = [entry for entry in registry.entries() if entry.origin.name in packages]
+    entries = [entry for entry in registry.registrations() if entry.origin.name in packages]
     return {"the engine": engine_version()} | {f"{e.origin.name}'s {e.kind}s": e.origin.source for e in entries}
 
 

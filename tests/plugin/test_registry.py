@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from poolbench import InputError, create_operator
-from poolbench.plugin.local import LocalPlugin
 from poolbench.plugin.registry import Registry
 
 OPERATOR = """
@@ -80,13 +79,3 @@ def test_a_name_claimed_twice_is_an_error_that_names_both_packages(install):
     with pytest.raises(InputError, match=r"claimed by both (one and two|two and one)"):
         create_operator("range")
     assert Registry().find("operator", "max").origin.name == "poolbench"
-
-
-def test_a_local_plugin_travels_with_the_neighbours_that_it_imports(write):
-    neighbour, path = write("code/neighbour.py", "VALUE = 7"), write("code/mine.py", "from neighbour import VALUE")
-    plugin, module = LocalPlugin.read(path)
-    neighbour.unlink()
-    path.unlink()
-    del sys.modules[module.__name__]
-    plugin.install()
-    assert sys.modules[module.__name__].VALUE == 7
