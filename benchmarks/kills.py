@@ -72,7 +72,7 @@ def kill_once(number: int, delay: float, in_training: bool) -> None:
 
 def main(kills: int) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # or, as a background job, children would ignore it
-    Path("study.yaml").write_text(json.dumps(RECIPE))
+    Path("study.yaml").write_text(json.dumps(RECIPE), encoding="utf-8")
     expected, chance, sent, endings = finish(), random.Random(0), Counter[str](), 0
     for kill in range(1, kills + 1):
         number = chance.choice([signal.SIGKILL] * 8 + [signal.SIGTERM, signal.SIGINT])

@@ -26,7 +26,7 @@ def main(images: int, workers: int) -> None:
         Image.fromarray(blocks).resize((256, 256), Image.Resampling.NEAREST).save(folder / f"{number}.jpg")
     recipe = {"dataset": {"name": "image-folder", "path": "images", "size": 256}, "architecture": "lenet5"}
     rest = {"operators": ["max"], "baselines": [], "seeds": workers, "training": {"epochs": 1, "batch_size": 64}}
-    Path("study.yaml").write_text(json.dumps(recipe | rest))
+    Path("study.yaml").write_text(json.dumps(recipe | rest), encoding="utf-8")
     words = [sys.executable, "-m", "poolbench", "run", "study.yaml", "--workers", str(workers)]
     process, shared, own = psutil.Popen(words, env=os.environ | {"POOLBENCH_CACHE": "cache"}), 0, 0
     while process.poll() is None:

@@ -39,7 +39,7 @@ def enlarge(report: poolbench.Report, settings: int) -> poolbench.Report:
 
 
 def main() -> None:
-    Path("study.yaml").write_text(json.dumps(RECIPE))
+    Path("study.yaml").write_text(json.dumps(RECIPE), encoding="utf-8")
     small = poolbench.run("study.yaml", out="results/study", quiet=True)
     stored = seconds("run", "study.yaml"), seconds("run", "study.yaml", "--set", "baselines=[avg, max]")
     print(f"--help {seconds('--help'):.2f} s; compare {seconds('compare', 'results/study'):.2f} s")
@@ -47,7 +47,7 @@ def main() -> None:
     rows = []
     for settings in (10, 100):
         large = enlarge(small, settings)
-        Path("report.json").write_text(large.model_dump_json())
+        Path("report.json").write_text(large.model_dump_json(), encoding="utf-8")
         rates = f"training.learning_rate={[(number + 1) / 1e4 for number in range(settings)]}"
         times = [
             seconds("run", "study.yaml", "--dry-run", "--set", f"seeds={SEEDS}", "--set", rates),

@@ -32,7 +32,7 @@ def time_way(way: str, whole: Study, limit: float | None = None) -> Timing:
     with tempfile.TemporaryDirectory() as name:
         folder, (script, _, mode) = Path(name), way.partition("-")
         np.savez(data := folder / "data.npz", allow_pickle=False, **arrays(study))
-        (folder / "recipe.yaml").write_text(json.dumps(recipe(study, data)))
+        (folder / "recipe.yaml").write_text(json.dumps(recipe(study, data)), encoding="utf-8")
         command = [str(HERE / f"{script}.py"), json.dumps(asdict(study)), str(data), mode]
         if way == "poolbench":
             command = ["-m", "poolbench", "run", "recipe.yaml", "--out", "out", "--device", study.device]

@@ -14,6 +14,9 @@ from typing import IO
 
 from poolbench.errors import StorageError
 
+SCRATCH_VARIABLE = "POOLBENCH_WORKER_SCRATCH"
+"""Names the folder where a worker puts the files that it is sent. Its parent process removes it."""
+
 _DAY = 24 * 3600
 _LARGE_FILE = 16 * 2**20
 
@@ -62,7 +65,8 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
                 os.fsync(file.fileno())
             draft.replace(path)
         finally:
-            draft.unlink(missing_ok=True)
+            with suppress(OSError):  # the error that matters is the first one
+                draft.unlink()
 
 
 def remove_stale_drafts(folder: Path) -> None:

@@ -18,6 +18,7 @@ from poolbench.cli import app
 from poolbench.errors import StorageError
 from poolbench.fast.convolutions import products
 from poolbench.fast.kernels import machine_code
+from poolbench.plugin.loading.reads import listening
 from poolbench.results.report import Report
 from poolbench.training.cohort import WorkerContext
 from poolbench.training.devices import set_up
@@ -121,11 +122,12 @@ def trained(monkeypatch):
     class Inline:
         is_alive = True
 
-        def run(self, job, device, progress):
+        def run(self, job, device, progress, notice):
             call = pickle.loads(job.call)
             cohorts.extend(each for each in tree_leaves(call.args) if hasattr(each, "entrants"))
             try:
-                return call(WorkerContext(torch.device(device) if device == "cpu" else set_up(device), progress))
+                with listening(notice):
+                    return call(WorkerContext(torch.device(device) if device == "cpu" else set_up(device), progress))
             except StorageError:
                 raise
             except Exception as error:

@@ -15,12 +15,18 @@ ROOT = Path(__file__).parents[1]
 @pytest.mark.skipif(not find_spec("poolbench_wavelets"), reason="install plugins/wavelets")
 def test_generated_pages_are_current():
     pages = runpy.run_path(ROOT / "docs" / "generate.py")["pages"]()
-    assert [path.name for path, text in pages.items() if path.read_text() != text] == [], "run docs/generate.py"
+    assert [path.name for path, text in pages.items() if path.read_text(encoding="utf-8") != text] == [], (
+        "run docs/generate.py"
+    )
 
 
 def test_links_lead_somewhere():
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    targets = [page.parent / link for page in pages for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())]
+    targets = [
+        page.parent / link
+        for page in pages
+        for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text(encoding="utf-8"))
+    ]
     assert targets
     assert [target for target in targets if not target.exists()] == []
 
@@ -29,7 +35,7 @@ def test_the_tutorial_works_and_builds_the_example_package(cli, write, tmp_path,
     files, site = defaultdict(list), tmp_path / "site"
     monkeypatch.setenv("PYTHONPATH", str(site))
     blocks = re.findall(
-        r'```(\w+)(?: title="(.*?)")?\n(.*?)```', (ROOT / "docs" / "tutorial.md").read_text(), re.DOTALL
+        r'```(\w+)(?: title="(.*?)")?\n(.*?)```', (ROOT / "docs" / "tutorial.md").read_text(encoding="utf-8"), re.DOTALL
     )
     for language, title, text in blocks:
         if title:
@@ -45,5 +51,7 @@ def test_the_tutorial_works_and_builds_the_example_package(cli, write, tmp_path,
                 subprocess.run([sys.executable, "-m", program, *words, *offline, *aside], check=True)
                 monkeypatch.syspath_prepend(site)
     for name in ("poolbench_example.py", "recipe.yaml"):
-        assert Path("example", name).read_text() == (ROOT / "plugins" / "example" / name).read_text()
+        assert Path("example", name).read_text(encoding="utf-8") == (ROOT / "plugins" / "example" / name).read_text(
+            encoding="utf-8"
+        )
     assert list(Path("dist").glob("poolbench_example-*.whl"))

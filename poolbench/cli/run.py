@@ -34,14 +34,15 @@ def run(
         signal.signal(number, signal.default_int_handler)
     out, progress = out or default_out(document), Progress()
     try:
-        report = run_document(document, out, store, Options(device, workers, scheduler, fail_fast, dry_run), progress)
+        report, written = run_document(
+            document, out, store, Options(device, workers, scheduler, fail_fast, dry_run), progress
+        )
     except Interrupted:
-        progress.say(f"Stopped. A partial report is in {out}; the same command goes on from here.")
         raise typer.Exit(INTERRUPTED) from None
 
     from poolbench.render import summary, terminal
 
     terminal.show(summary.plan_summary(report) if dry_run else summary.summary(report, brief=True))
-    if not dry_run:
-        progress.say(f"Wrote {out / 'report.json'} and {out / 'report.html'}")
+    if written:
+        progress.say(f"Wrote {written / 'report.json'} and {written / 'report.html'}")
     fail_unless(all(trial.status == "ok" for trial in report.trials))

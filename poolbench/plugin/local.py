@@ -15,13 +15,10 @@ from types import ModuleType
 from typing import Protocol
 
 from poolbench.errors import InputError, describe
-from poolbench.files import digest
+from poolbench.files import SCRATCH_VARIABLE, digest
 from poolbench.plugin.loading import libraries, reads, source_scan
 from poolbench.plugin.loading.scope import PREFIX, ImportScope
 from poolbench.plugin.loading.source_scan import Dependencies
-
-SCRATCH_VARIABLE = "POOLBENCH_WORKER_SCRATCH"
-"""Names the folder where a worker puts the files that it is sent. Its parent process removes it."""
 
 _LARGEST_SENT_FILE = 16 * 2**20
 

@@ -2,28 +2,40 @@
 
 import hashlib
 import json
+import threading
 import uuid
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from poolbench.errors import InputError
+from poolbench.errors import InputError, StorageError
 from poolbench.files import remove_stale_drafts, replacing, write_text, writing
 from poolbench.results.report import FORMAT, check_format
 
 Model = TypeVar("Model", bound=BaseModel)
+Batch = dict[str, dict[str, Any]]
+"""Records by kind and key."""
+
+_QUICKLY_REDONE = ("pages", "surveys", "costs")
+"""Kinds of record that only save time. A run goes on without them if the store cannot be written."""
 
 
 class Store:
-    """Reading creates nothing; the folder appears with the first write."""
+    """Reading creates nothing and needs no right to write. The folder appears with the first write."""
 
     def __init__(self, folder: Path, warn: Callable[[str], None] = lambda message: None) -> None:
         self.folder, self._warn = folder.expanduser().resolve(), warn
         self._damaged: set[Path] = set()
         self._marker = self.folder / "store.json"
+        self._stranded: dict[Path, Any] = {}
+        """Records that a killed run left in `arriving`, and that this run may not move to their place."""
+        self._held: list[Batch] = []
+        """What `put_when_writing` was given, and is not written yet."""
+        self._is_writing = False
+        self._lock = threading.Lock()
         if self.folder.is_file():
             raise InputError(f"the store {folder} is a file: give a folder")
         with suppress(FileNotFoundError, NotADirectoryError):
@@ -34,16 +46,25 @@ class Store:
                 found = None  # each record carries the format too
             check_format(found, f"the store {folder}")
         remove_stale_drafts(self.folder / "checkpoints")
-        for batch in self.folder.glob("arriving/*.json"):
-            self._unpack(batch)
+        for file in self.folder.glob("arriving/*.json"):
+            records = self._records_in(file)
+            try:
+                self._unpack(file, records)
+            except StorageError:
+                self._stranded |= records
 
     def has(self, kind: str, key: str) -> bool:
-        return self._path(kind, key).exists()
+        return self._path(kind, key) in self._stranded or self._path(kind, key).exists()
+
+    def keys(self, kind: str, prefix: str = "") -> list[str]:
+        paths = {*(self.folder / kind).glob("*.json"), *(path for path in self._stranded if path.parent.name == kind)}
+        return sorted(path.stem for path in paths if path.stem.startswith(prefix))
 
     def get(self, kind: str, key: str, model: type[Model]) -> Model | None:
+        """The record, or None if it is missing or damaged."""
         path = self._path(kind, key)
         try:
-            record = json.loads(path.read_bytes())
+            record = self._stranded.get(path) or json.loads(path.read_bytes())
             check_format(record["format"], path)
             if record["checksum"] != _checksum(key, record["value"]):
                 raise ValueError("its checksum is wrong")
@@ -62,16 +83,25 @@ class Store:
         """Store all of `values` or none, so that a killed run never leaves half a cohort."""
         if not values:
             return
-        self._create()
-        batch = self.folder / "arriving" / f"{uuid.uuid4().hex}.json"
-        write_text(batch, json.dumps({kind: {key: value.model_dump(mode="json") for key, value in values.items()}}))
-        self._unpack(batch)
+        try:
+            self._start_writing()
+            self._write(_batch(kind, values))
+        except StorageError:
+            if kind not in _QUICKLY_REDONE:
+                raise
 
-    def _create(self) -> None:
-        if not self._marker.exists():
-            if not self.folder.exists():
-                write_text(self.folder / ".gitignore", "*\n")
-            write_text(self._marker, json.dumps({"format": FORMAT}))
+    def put_when_writing(self, kind: str, values: Mapping[str, BaseModel]) -> None:
+        """Store `values` before anything else that this run stores, and not at all if it stores nothing else."""
+        with self._lock:
+            self._held.append(_batch(kind, values))
+        if self._is_writing:
+            with suppress(StorageError):  # the next `put` tries again, and reports it
+                self._start_writing()
+
+    def require_writable(self) -> None:
+        """Fail now, and not after training something that cannot be kept."""
+        self._start_writing()
+        self._write({})
 
     def checkpoint(self, key: str) -> Path:
         return self.folder / "checkpoints" / f"{key}.npz"
@@ -86,24 +116,47 @@ class Store:
     def _path(self, kind: str, key: str) -> Path:
         return self.folder / kind / f"{key}.json"
 
-    def _unpack(self, batch: Path) -> None:
+    def _start_writing(self) -> None:
+        with self._lock:
+            if not self._marker.exists():
+                if not self.folder.exists():
+                    write_text(self.folder / ".gitignore", "*\n")
+                write_text(self._marker, json.dumps({"format": FORMAT}))
+            while self._held:
+                self._write(self._held[0])
+                del self._held[0]
+            self._is_writing = True
+
+    def _write(self, batch: Batch) -> None:
+        """The batch is first written whole to `arriving`. If this run dies while unpacking it, the next one goes on."""
+        file = self.folder / "arriving" / f"{uuid.uuid4().hex}.json"
+        write_text(file, json.dumps(batch))
+        self._unpack(file, self._records_in(file))
+
+    def _records_in(self, file: Path) -> dict[Path, Any]:
+        """Each record of a batch in `arriving`, by the path where it belongs."""
         try:
-            records = [
-                (kind, key, value)
-                for kind, values in json.loads(batch.read_bytes()).items()
+            return {
+                self._path(kind, key): {"format": FORMAT, "checksum": _checksum(key, value), "value": value}
+                for kind, values in json.loads(file.read_bytes()).items()
                 for key, value in values.items()
                 if (kind + key).isalnum()
-            ]
-        except FileNotFoundError:  # another run got there first
-            return
+            }
+        except FileNotFoundError:  # another run has unpacked it
+            return {}
         except (ValueError, AttributeError):
-            self._warn(f"{batch} is damaged: its work will be done again")
-            records = []
-        for kind, key, value in records:
-            record = {"format": FORMAT, "checksum": _checksum(key, value), "value": value}
-            write_text(self._path(kind, key), json.dumps(record))
-        with writing(batch):
-            batch.unlink(missing_ok=True)
+            self._warn(f"{file} is damaged: its work will be done again")
+            return {}
+
+    def _unpack(self, file: Path, records: dict[Path, Any]) -> None:
+        for path, record in records.items():
+            write_text(path, json.dumps(record))
+        with writing(file):
+            file.unlink(missing_ok=True)
+
+
+def _batch(kind: str, values: Mapping[str, BaseModel]) -> Batch:
+    return {kind: {key: value.model_dump(mode="json") for key, value in values.items()}}
 
 
 def _checksum(key: str, value: object) -> str:

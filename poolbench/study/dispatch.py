@@ -5,12 +5,12 @@ import pickle
 import queue
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
 
-from poolbench.plugin.local import LocalPlugin
+from poolbench.study.plugin_files import PluginFiles
 from poolbench.training.cohort import WorkerContext
 from poolbench.workers.pool import WorkerPool
 from poolbench.workers.process import Job, JobFailure
@@ -23,14 +23,12 @@ START_SECONDS = 2.5
 
 
 class Dispatcher:
-    def __init__(
-        self, pool: WorkerPool, plugins: Sequence[LocalPlugin], timeout: float, say: Callable[[str], None]
-    ) -> None:
-        self.pool, self._plugins, self._timeout = pool, pickle.dumps(list(plugins)), timeout
+    def __init__(self, pool: WorkerPool, plugins: PluginFiles, timeout: float, say: Callable[[str], None]) -> None:
+        self.pool, self._plugins, self._timeout = pool, plugins, timeout
         self._say = say
 
     def job(self, call: Call, least_timeout: float = 0) -> Job:
-        return Job(self._plugins, pickle.dumps(call), max(self._timeout, least_timeout))
+        return Job(pickle.dumps(self._plugins.code), pickle.dumps(call), max(self._timeout, least_timeout))
 
     def results(
         self,
@@ -52,7 +50,7 @@ class Dispatcher:
             self.pool.widen(int(min(1 if left > 0 else width, len(waiting) + len(running))))
             while waiting and len(running) < min(width, self.pool.width):
                 if work := job(item := waiting.popleft()):
-                    future = self.pool.submit(work, partial(progress, item))
+                    future = self.pool.submit(work, partial(progress, item), self._plugins.notice)
                     running[future] = item
                     future.add_done_callback(finished.put)
             if not running:

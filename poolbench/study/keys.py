@@ -14,9 +14,12 @@ from poolbench.datasets.listing import visible_files
 from poolbench.files import digest, file_digest
 from poolbench.plugin.component import Component, nested_values, parts_of
 from poolbench.plugin.loading import libraries
-from poolbench.plugin.loading.source_scan import NATIVELY_READ, POOLBENCH, Dependencies, imports
+from poolbench.plugin.loading.source_scan import BUILT_INS, NATIVELY_READ, POOLBENCH, imports
 from poolbench.plugin.registry import Registry
 from poolbench.recipe.sections import Setting
+from poolbench.results.store import Store
+from poolbench.study.built_in_source import source_of
+from poolbench.study.plugin_files import PluginFiles
 
 _ENGINE = [
     *("network/**/*.py", "training/**/*.py", "fast/**/*.py", "datasets/splits.py", "datasets/sampling.py"),
@@ -32,13 +35,9 @@ ENGINE_LIBRARIES = ("numpy", "scikit-learn")
 def engine_source() -> str:
     """A digest of the engine's files and of the operators that it uses itself, to fill sites that are not swapped."""
     files = {file for pattern in _ENGINE for file in POOLBENCH.glob(pattern)}
-    operators = Dependencies()
-    for file in files:
-        if b"poolbench.operators" in file.read_bytes():  # parsing every file would slow each run
-            for _, name in imports(file):
-                if name.startswith("poolbench.operators"):
-                    operators.add_module(name)
-    return _source_digest(files | operators.files)
+    importers = [file for file in files if b"poolbench.operators" in file.read_bytes()]  # parsing all would be slow
+    operators = [name for file in importers for _, name in imports(file) if name.startswith("poolbench.operators")]
+    return digest([sorted(map(file_digest, files)), source_of(operators).digest])
 
 
 def engine_version() -> str:
@@ -46,28 +45,17 @@ def engine_version() -> str:
     return digest([engine_source(), torch.__version__.partition("+")[0], *map(metadata.version, ENGINE_LIBRARIES)])
 
 
-@cache
-def _built_in(module: str) -> tuple[str, frozenset[str]]:
-    """A digest of a built-in's file with the built-ins' files that it imports, and the libraries that they import."""
-    found = Dependencies()
-    found.add_module(module)
-    return _source_digest(found.files), frozenset(found.names)
-
-
-def _source_digest(files: set[Path]) -> str:
-    return digest(sorted(map(file_digest, files)))
-
-
 class StoreKeys:
-    def __init__(self, registry: Registry) -> None:
+    def __init__(self, registry: Registry, store: Store) -> None:
         self._registry, self._engine = registry, engine_version()
+        self.plugins = PluginFiles(store, registry.local)
         self._components: dict[int, tuple[Component, str]] = {}
         """By identity, since parameters need not be hashable. Holding the component keeps its identity its own."""
 
     def component(self, component: Component) -> str:
         """Covers its parameters, the files that they name, its code, and the versions of the libraries it imports."""
         if id(component) not in self._components:
-            code = [each.digest for each in self._registry.code_of(component)]
+            code = [self.plugins.version(each) for each in self._registry.code_of(component)]
             self._components[id(component)] = component, digest([self._engine, _described(component), code])
         return self._components[id(component)][1]
 
@@ -99,8 +87,18 @@ def _described(value: object) -> object:
     }
     if not isinstance(value, Component):
         return described
-    source, imported = _built_in(module) if (module := type(value).__module__).startswith("poolbench.") else ("", ())
-    return [getattr(value, "name", None), described, source, libraries.versions(imported), value.fingerprint()]
+    return [getattr(value, "name", None), described, _built_in_code(type(value)), value.fingerprint()]
+
+
+@cache
+def _built_in_code(model: type) -> object:
+    """The source and libraries of the built-ins that a class is or derives from."""
+    source = source_of(f"{each.__module__}.{each.__name__}" for each in model.__mro__ if _is_built_in(each))
+    return [source.digest, libraries.versions(source.libraries)]
+
+
+def _is_built_in(model: type) -> bool:
+    return model.__module__.startswith(BUILT_INS)
 
 
 def _is_plain(value: object) -> bool:

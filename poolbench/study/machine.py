@@ -11,11 +11,13 @@ import torch
 
 from poolbench.datasets import cache
 from poolbench.plugin import Dataset
+from poolbench.plugin.loading.reads import listening
 from poolbench.plugin.registry import Origin, Registry
 from poolbench.recipe.plan import Plan
 from poolbench.results.report import Environment
 from poolbench.study.dispatch import Dispatcher
 from poolbench.study.keys import engine_version
+from poolbench.study.options import Options
 from poolbench.study.preflight import Survey
 from poolbench.training import devices
 from poolbench.training.cohort import WorkerContext
@@ -38,6 +40,20 @@ def local_machine(device: str, workers: int | None) -> tuple[Machine, list[str]]
     slots = devices.choose(device)
     machine = Machine(slots[0].partition(":")[0], devices.hardware(slots[0]), len(slots))
     return machine, list(itertools.islice(itertools.cycle(slots), workers or len(slots)))
+
+
+def machine_notes(options: Options, plan: Plan, chosen: Sequence[str]) -> list[str]:
+    """What will make the study slower on this machine's `chosen` devices than its user expects."""
+    if options.scheduler or options.device == "cpu":
+        return []
+    notes = [f"A GPU is left out, since {obstacle}" for obstacle in devices.unusable_gpus()]
+    if any(setting.training.precision == "mixed" for setting in plan.settings.values()):
+        notes += [
+            f"{name} has no bfloat16 arithmetic, so torch emulates it: `training.precision: float32` will be faster"
+            for name in dict.fromkeys(chosen)
+            if devices.emulates_bfloat16(name)
+        ]
+    return notes
 
 
 def cluster_requirements(dispatcher: Dispatcher, plan: Plan, survey: Survey, device: str) -> Requirements:
@@ -80,4 +96,6 @@ def _inventory(
     packages: Sequence[str], datasets: dict[str, tuple[Dataset, str]], context: WorkerContext
 ) -> dict[str, str]:
     """On a worker: a digest of its code and of each dataset, which it decodes now."""
-    return _code(Registry(), packages) | {title: cache.prepare(*both).digest for title, both in datasets.items()}
+    code = _code(Registry(), packages)
+    with listening(None):  # the data's own digest covers the files that a dataset reads
+        return code | {title: cache.prepare(*both).digest for title, both in datasets.items()}

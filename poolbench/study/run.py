@@ -2,27 +2,19 @@
 
 import re
 from collections.abc import Mapping
-from importlib import import_module, metadata
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
-
-from poolbench.errors import InputError
-from poolbench.files import digest, write_text
 from poolbench.recipe.document import Document, read
 from poolbench.render.progress import Progress
 from poolbench.results.report import Report
 from poolbench.results.store import Store
 from poolbench.study.options import Interrupted, Options
+from poolbench.study.output import check_out, write_report
 from poolbench.workers.process import Worker
 
 DEFAULT_STORE = Path(".poolbench")
-
-
-class _Page(BaseModel):
-    report: str
-    html: str
 
 
 def run(
@@ -43,47 +35,36 @@ def run(
     `--set` does. Unusable input raises `InputError`; a trial that fails is in the report, whose `ok` is then false.
     """
     options = Options(device, workers, scheduler, fail_fast)
-    return run_document(read(recipe, overrides), Path(out) if out else None, Path(store), options, Progress(quiet))
+    return run_document(read(recipe, overrides), Path(out) if out else None, Path(store), options, Progress(quiet))[0]
 
 
 def default_out(document: Document) -> Path:
     return Path("results", re.sub(r"[^\w.-]+", "-", str(document.values["name"]))[:100].strip(".-") or "study")
 
 
-def run_document(document: Document, out: Path | None, folder: Path, options: Options, progress: Progress) -> Report:
+def run_document(
+    document: Document, out: Path | None, folder: Path, options: Options, progress: Progress
+) -> tuple[Report, Path | None]:
+    """The report, and the folder that it was written to. `folder` is the store's."""
     store, out = Store(folder, progress.say), None if options.dry_run or not out else out.expanduser()
-    if out and (blocker := next((each for each in (out, *out.parents) if each.is_file()), None)):
-        raise InputError(f"cannot write the report to {out}: {blocker} is a file")
+    if out:
+        check_out(out)
     first = Worker()  # it imports torch while this process does
     try:
         from poolbench.study.stages import conduct
 
         report = conduct(document, store, options, progress, first, _load_drawing if out else lambda: None)
     except Interrupted as stop:
-        _write(stop.report, out, store)
+        if out:
+            written = write_report(stop.report, out, store, progress.say)
+            progress.say(f"Stopped. A partial report is in {written}; the same command goes on from here.")
         raise
     finally:
         first.stop()
-    _write(report, out, store)
-    return report
+    return report, out and write_report(report, out, store, progress.say)
 
 
 def _load_drawing() -> None:
+    """Import what draws the page, while this process only waits for training."""
     for module in ("poolbench.render.html", "matplotlib.backends.backend_svg"):
         import_module(module)
-
-
-def _write(report: Report, out: Path | None, store: Store) -> None:
-    if not out:
-        return
-    text = report.model_dump_json()
-    write_text(out / "report.json", text + "\n")
-    # Drawing takes longer than all the rest of a stored study, so each study's latest page is kept.
-    key, mark = digest(report.name), digest([text, metadata.version("poolbench")])
-    page = store.get("pages", key, _Page)
-    if not page or page.report != mark:
-        from poolbench.render.html import html_page
-
-        page = _Page(report=mark, html=html_page(report))
-        store.put("pages", {key: page})
-    write_text(out / "report.html", page.html)

@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 
 from poolbench.errors import InputError
 from poolbench.files import digest
+from poolbench.plugin.loading.reads import Read, listening
 from poolbench.recipe.document import Document
 from poolbench.recipe.plan import Plan, Trial, draft_plan
 from poolbench.render.progress import Progress
@@ -16,7 +17,7 @@ from poolbench.study.cohorts import group
 from poolbench.study.costs import Costs, measure_costs
 from poolbench.study.dispatch import Dispatcher
 from poolbench.study.keys import StoreKeys
-from poolbench.study.machine import Machine, cluster_requirements, environment, local_machine
+from poolbench.study.machine import Machine, cluster_requirements, environment, local_machine, machine_notes
 from poolbench.study.options import Interrupted, Options
 from poolbench.study.preflight import Survey, Surveyor
 from poolbench.study.reporting import build_report
@@ -34,20 +35,26 @@ def conduct(
     `meanwhile` runs on a thread while this process waits for training.
     """
     machine, devices = local_machine("cpu" if options.scheduler else options.device, options.workers)
-    plan = draft_plan(document)
+    read_by_validators: list[Read] = []
+    with listening(read_by_validators.append):
+        plan = draft_plan(document)
     if plan is None:
         raise InputError(*document.problems.found)
-    keys, execution = StoreKeys(plan.registry), plan.study.execution
+    keys, execution = StoreKeys(plan.registry, store), plan.study.execution
+    for read in read_by_validators:
+        keys.plugins.notice(read)
+    for note in machine_notes(options, plan, devices):
+        progress.say(note)
     with ExitStack() as stack:
         pool = stack.enter_context(closing(LocalPool(devices, first)))
-        dispatcher = Dispatcher(pool, plan.registry.local, execution.timeout, progress.say)
+        dispatcher = Dispatcher(pool, keys.plugins, execution.timeout, progress.say)
         for_gpu = execution.capture and (machine.device == "cuda" or options.device.startswith("cuda"))
         survey = Surveyor(plan, keys, store, dispatcher, progress.say, for_gpu).survey()
         document.problems.stop_if_any()
         if options.scheduler:
             pool.close()
             cluster = stack.enter_context(closing(ClusterPool(options.scheduler, progress.say)))
-            dispatcher = Dispatcher(cluster, plan.registry.local, execution.timeout, progress.say)
+            dispatcher = Dispatcher(cluster, keys.plugins, execution.timeout, progress.say)
             machine = Machine(
                 *cluster.admit(cluster_requirements(dispatcher, plan, survey, options.device)), machine.slots
             )
@@ -70,6 +77,7 @@ def conduct(
             count = sum(len(each.cohort.entrants) for each in pending)
             stored = sum(each.status == "ok" for each in trainer.outcomes.values())
             if pending:
+                store.require_writable()
                 threading.Thread(target=meanwhile).start()
             with progress.showing(count, stored, sum(each.work for each in pending), machine.device):
                 timed = plan.study.metric == "seconds"

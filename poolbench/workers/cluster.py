@@ -6,10 +6,13 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from importlib import metadata
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from poolbench.errors import InputError, Problems, StorageError, describe
-from poolbench.workers.process import Job, JobFailure, Worker
+from poolbench.workers.process import Job, JobFailure, Notice, Worker, ignore
+
+if TYPE_CHECKING:
+    from poolbench.plugin.loading.reads import Read
 
 _CONNECT_SECONDS = 10
 _WAIT_FOR_WORKERS = 600
@@ -28,7 +31,7 @@ class Requirements:
     device: str
 
 
-def _examine(worker: Worker, requirements: Requirements) -> str:
+def _examine(worker: Worker, requirements: Requirements, notice: Notice = ignore) -> str:
     """On a Dask worker: the device that it will train on. Raises if it would compute something else."""
     from poolbench.training import devices
 
@@ -41,7 +44,7 @@ def _examine(worker: Worker, requirements: Requirements) -> str:
             *(f"has {name} {theirs[name]}, and this machine has {requirements.versions[name]}" for name in wrong)
         )
     device = devices.choose(requirements.device)[0]
-    found = worker.run(requirements.inventory, device, lambda done: None)
+    found = worker.run(requirements.inventory, device, lambda done: None, notice)
     if isinstance(found, JobFailure):
         raise InputError(f"lacks the data or a plugin: {found.cause}")
     if wrong := [name for name, mark in requirements.digests.items() if found.get(name) != mark]:
@@ -65,16 +68,17 @@ async def _introduce(requirements: Requirements) -> tuple[str, str]:
     return await asyncio.to_thread(introduce)
 
 
-def _run(job: Job, requirements: Requirements) -> Any:
-    """On a Dask worker, which may have joined since the others were examined."""
+def _run(job: Job, requirements: Requirements) -> tuple[Any, list["Read"]]:
+    """On a Dask worker, which may have joined since the others were examined: the result, and what plugins read."""
+    reads: list[Read] = []
     admitted = getattr(_own, "requirements", None) == requirements
     if hasattr(_own, "worker") and not admitted:
         _own.worker.stop()  # it holds another run's plugins
     if not (hasattr(_own, "worker") and _own.worker.is_alive):
         _own.worker = Worker()
     if not admitted:
-        _own.device, _own.requirements = _examine(_own.worker, requirements), requirements
-    return _own.worker.run(job, _own.device, lambda done: None)
+        _own.device, _own.requirements = _examine(_own.worker, requirements, reads.append), requirements
+    return _own.worker.run(job, _own.device, lambda done: None, reads.append), reads
 
 
 class ClusterPool:
@@ -117,12 +121,15 @@ class ClusterPool:
     def widen(self, jobs: int) -> None:
         self.width = max(sum(self._client.nthreads().values()), 1)
 
-    def submit(self, job: Job, progress: Callable[[float], None]) -> Future[Any]:
+    def submit(self, job: Job, progress: Callable[[float], None], notice: Notice = ignore) -> Future[Any]:
         result = Future[Any]()
 
         def finish(remote: Any) -> None:
             try:
-                result.set_result(remote.result())
+                value, reads = remote.result()
+                for read in reads:
+                    notice(read)
+                result.set_result(value)
             except InputError as error:
                 result.set_exception(InputError(*(f"a worker that joined later {problem}" for problem in error.args)))
             except StorageError as error:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol
 
-from poolbench.workers.process import Job, Worker
+from poolbench.workers.process import Job, Notice, Worker, ignore
 
 
 class WorkerPool(Protocol):
@@ -19,7 +19,8 @@ class WorkerPool(Protocol):
     def widen(self, jobs: int) -> None:
         """Get ready for this many jobs at a time, as far as there is room."""
 
-    def submit(self, job: Job, progress: Callable[[float], None]) -> Future[Any]: ...
+    def submit(self, job: Job, progress: Callable[[float], None], notice: Notice = ignore) -> Future[Any]:
+        """`notice` is told of every file that a plugin read, before the future is done."""
 
     def close(self) -> None: ...
 
@@ -43,8 +44,8 @@ class LocalPool:
         while self.width < min(jobs, len(self._devices)):
             self._add(Worker())
 
-    def submit(self, job: Job, progress: Callable[[float], None]) -> Future[Any]:
-        return self._threads.submit(self._run, job, progress)
+    def submit(self, job: Job, progress: Callable[[float], None], notice: Notice = ignore) -> Future[Any]:
+        return self._threads.submit(self._run, job, progress, notice)
 
     def close(self) -> None:
         with self._lock:
@@ -57,7 +58,7 @@ class LocalPool:
         self._workers.append(worker)
         self._idle.put(self.width - 1)
 
-    def _run(self, job: Job, progress: Callable[[float], None]) -> Any:
+    def _run(self, job: Job, progress: Callable[[float], None], notice: Notice) -> Any:
         slot = self._idle.get()
         try:
             with self._lock:
@@ -65,6 +66,6 @@ class LocalPool:
                     return None
                 if not self._workers[slot].is_alive:
                     self._workers[slot] = Worker()
-            return self._workers[slot].run(job, self._devices[slot], progress)
+            return self._workers[slot].run(job, self._devices[slot], progress, notice)
         finally:
             self._idle.put(slot)

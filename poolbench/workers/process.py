@@ -3,17 +3,36 @@
 import os
 import pickle
 import queue
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import IO, Any, Literal
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any, Literal
+
+from poolbench.errors import InputError
+from poolbench.files import SCRATCH_VARIABLE
+
+if TYPE_CHECKING:  # importing it loads torch, which must not delay the first worker's start
+    from poolbench.plugin.loading.reads import Read
+
+Notice = Callable[["Read"], None]
+"""Is told of a file that a plugin has read."""
 
 _GRACE = 15.0
 """Extra seconds before a job's first sign of progress, for imports and kernel compilation."""
+
+_START_SECONDS = 600
+"""The longest that a process may take to import torch. A cold network file system can need minutes."""
+
+_DASK_TRIM_THRESHOLD = "65536"
+"""What Dask's nanny puts in the environment of its workers, and of the program that starts a `LocalCluster`."""
 
 ENVIRONMENT = {
     # glibc otherwise hands memory back after every step, which costs a fifth of the time.
@@ -26,13 +45,20 @@ ENVIRONMENT = {
 }
 
 
+def ignore(read: "Read") -> None:
+    pass
+
+
 @dataclass(frozen=True)
 class Job:
-    """A call for a worker. Both fields are pickles, and the second can be read only once the first is installed."""
+    """A call for a worker to make."""
 
     plugins: bytes
+    """A pickled list of `UserCode`, which the worker installs first."""
     call: bytes
+    """A pickled function of a `WorkerContext`. It may refer to the plugins' classes."""
     timeout: float
+    """Seconds without progress after which the job counts as hung."""
     own_process: bool = False
     """Run in a process that runs no other job, before or after. This is for code that keeps state in globals."""
 
@@ -52,6 +78,7 @@ class Worker:
 
     def __init__(self) -> None:
         self._lock, self._stopped = threading.Lock(), False
+        self._scratch = Path(tempfile.gettempdir(), f"poolbench-{uuid.uuid4().hex}")
         self._start()
 
     def _start(self) -> None:
@@ -59,7 +86,7 @@ class Worker:
             [sys.executable, "-P", "-m", "poolbench.workers.serve"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env={**ENVIRONMENT, **os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            env=worker_environment() | {SCRATCH_VARIABLE: str(self._scratch)},
         )
         self._messages: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
         self._ready = self._used = False
@@ -69,7 +96,7 @@ class Worker:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def run(self, job: Job, device: str, progress: Callable[[float], None]) -> Any:
+    def run(self, job: Job, device: str, progress: Callable[[float], None], notice: Notice = ignore) -> Any:
         """The job's result, or a `JobFailure`. An error meant for the user is raised."""
         with self._lock:
             if job.own_process and self._used and not self._stopped:
@@ -77,7 +104,7 @@ class Worker:
                 self._start()
             self._used = True
         try:
-            result = self._exchange(job, device, progress)
+            result = self._exchange(job, device, progress, notice)
         finally:
             if job.own_process:
                 self.stop()
@@ -86,26 +113,31 @@ class Worker:
             self.stop()
         return result
 
-    def _exchange(self, job: Job, device: str, progress: Callable[[float], None]) -> Any:
+    def _exchange(self, job: Job, device: str, progress: Callable[[float], None], notice: Notice) -> Any:
         """Send the job, and read messages until one of them ends it."""
-        assert self._process.stdin
-        with suppress(OSError, ValueError):  # a dead worker is noticed below
-            pickle.dump((job, device), self._process.stdin)
-            self._process.stdin.flush()
-        patience = job.timeout + _GRACE
+        # From a thread, since a large job fills the pipe and a process that hangs on starting never empties it.
+        threading.Thread(target=_send, args=[self._process.stdin, (job, device)], daemon=True).start()
+        seconds_left = job.timeout + _GRACE if self._ready else _START_SECONDS
         while True:
             try:  # in short waits, so that time spent suspended is not taken for a hang
                 kind, value = self._messages.get(timeout=1)
             except queue.Empty:
-                if (patience := patience - self._ready) > 0:
+                if (seconds_left := seconds_left - 1) > 0:
                     continue
                 self.stop()
+                if not self._ready:
+                    raise InputError(
+                        f"a worker process did not start within {_START_SECONDS} s:"
+                        f' check that `{sys.executable} -c "import torch"` ends'
+                    ) from None
                 return JobFailure("hung", f"no progress for {job.timeout:g} s, the limit set by execution.timeout")
             if kind == "ready":
-                self._ready = True
+                self._ready, seconds_left = True, job.timeout + _GRACE
             elif kind == "progress":
-                patience = job.timeout + 1
+                seconds_left = job.timeout + 1
                 progress(value)
+            elif kind == "read":
+                notice(value)
             elif kind == "ended":
                 self.stop()
                 code = self._process.returncode
@@ -129,6 +161,23 @@ class Worker:
         self._process.wait()
         with suppress(OSError):
             self._process.stdin.close()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+def worker_environment() -> dict[str, str]:
+    """Our settings give way to the user's, but not to Dask's. The worker finds modules where this process does."""
+    inherited = dict(os.environ)
+    if inherited.get("MALLOC_TRIM_THRESHOLD_") == _DASK_TRIM_THRESHOLD:
+        del inherited["MALLOC_TRIM_THRESHOLD_"]
+    # Python's own imports pass over anything in `sys.path` that is not a string, such as a `Path`.
+    search_path = [folder for folder in sys.path if folder and isinstance(folder, str)]
+    return ENVIRONMENT | inherited | {"PYTHONPATH": os.pathsep.join(search_path)}
+
+
+def _send(pipe: IO[bytes], message: object) -> None:
+    with suppress(OSError, ValueError):  # the listener notices a process that has died
+        pickle.dump(message, pipe)
+        pipe.flush()
 
 
 def _listen(output: IO[bytes], messages: queue.SimpleQueue[tuple[str, Any]]) -> None:

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import traceback
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,6 +17,18 @@ from poolbench.errors import CaptureError, StorageError, describe
 from poolbench.workers.process import Job, JobFailure
 
 _TICK_SECONDS = 0.25
+
+
+def _take_pipes() -> tuple[IO[bytes], IO[bytes]]:
+    """Move the parent's pipes off standard input and output, so that no other code can touch them.
+
+    On Windows, loading numpy or scipy queries standard input, and hangs while another thread waits to read from it.
+    """
+    pipes = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    with Path(os.devnull).open("rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    os.dup2(2, 1)  # what a plugin prints is a message, not a result
+    return pipes
 
 
 def _receive(source: IO[bytes], jobs: queue.SimpleQueue[tuple[Job, str]]) -> None:
@@ -28,14 +41,18 @@ def _receive(source: IO[bytes], jobs: queue.SimpleQueue[tuple[Job, str]]) -> Non
 
 
 class _Channel:
+    """Sends messages to the parent, from any thread."""
+
     def __init__(self, output: IO[bytes]) -> None:
         self._output, self.last_tick = output, 0.0
+        self._lock = threading.Lock()
 
     def send(self, kind: str, value: Any = None) -> None:
         message = pickle.dumps((kind, value))
         try:
-            self._output.write(message)
-            self._output.flush()
+            with self._lock:
+                self._output.write(message)
+                self._output.flush()
         except BrokenPipeError:
             os._exit(1)
 
@@ -46,6 +63,7 @@ class _Channel:
 
 
 def failure_of(error: Exception) -> JobFailure:
+    """The kind of failure, and its cause with the innermost line outside torch that led to it."""
     if isinstance(error, CaptureError):
         return JobFailure("capture", str(error).partition("\n")[0])
     signs = ("out of memory", "can't allocate memory")
@@ -58,22 +76,27 @@ def failure_of(error: Exception) -> JobFailure:
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
-    channel, jobs = _Channel(os.fdopen(os.dup(1), "wb")), queue.SimpleQueue[tuple[Job, str]]()
-    os.dup2(2, 1)  # what a plugin prints is a message, not a result
-    threading.Thread(target=_receive, args=[os.fdopen(os.dup(0), "rb"), jobs], daemon=True).start()
+    from_parent, to_parent = _take_pipes()
+    channel, jobs = _Channel(to_parent), queue.SimpleQueue[tuple[Job, str]]()
+    threading.Thread(target=_receive, args=[from_parent, jobs], daemon=True).start()
 
     gc.disable()  # collecting during the imports only costs time
     import sklearn.model_selection  # noqa: F401  (now, while the driver too is importing)
 
-    from poolbench.training import (
-        devices,
-        loop,  # noqa: F401
-    )
-    from poolbench.training.cohort import WorkerContext
+    import poolbench.training.loop  # noqa: F401
+    from poolbench.plugin.loading import reads
 
     gc.freeze()
     gc.enable()
     channel.send("ready")
+    with reads.listening(partial(channel.send, "read")):
+        _serve(jobs, channel)
+
+
+def _serve(jobs: queue.SimpleQueue[tuple[Job, str]], channel: _Channel) -> None:
+    from poolbench.training import devices
+    from poolbench.training.cohort import WorkerContext
+
     installed = None
     while True:
         job, device = jobs.get()

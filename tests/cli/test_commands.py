@@ -22,7 +22,7 @@ def losing(made_up, write):
 
 def test_run_prints_results_on_standard_output_and_writes_a_report_that_fits_its_schema(cli, study):
     done = cli("run", study, "--set", "seeds=3")
-    report = json.loads(Path("results/small/report.json").read_text())
+    report = json.loads(Path("results/small/report.json").read_text(encoding="utf-8"))
     jsonschema.validate(report, json.loads(cli("schema", "report").stdout))
     best = report["leaderboard"][0]
     assert f"{100 * best['mean']:.2f} ± {100 * best['std']:.2f}" in done.stdout
@@ -113,14 +113,14 @@ def test_report_writes_each_format_and_figures_but_never_over_its_source(cli, lo
             "--figure-format",
             "pdf",
         )
-        assert Path("written").read_text().startswith(start)
+        assert Path("written").read_text(encoding="utf-8").startswith(start)
     assert Path("figures/1-s-differences.pdf").read_bytes().startswith(b"%PDF")
     assert cli("report", losing, "--output", losing).exit_code == 2
     assert poolbench.load_report(losing).trials
 
 
 def test_check_exits_by_what_it_finds(cli, write):
-    source = (Path(__file__).parents[2] / "benchmarks" / "tempered.py").read_text()
+    source = (Path(__file__).parents[2] / "benchmarks" / "tempered.py").read_text(encoding="utf-8")
     broken = cli("check", write("naive.py", source.replace(".softmax(-1)", ".exp()")))
     assert (broken.exit_code, "overflow: On all 100" in broken.stdout) == (1, True)
     assert [cli("check", name).exit_code for name in ("digits", "digts")] == [0, 2]

@@ -24,7 +24,9 @@ def test_a_new_package_installs_passes_its_tests_and_runs_its_recipe(cli, run, t
 @pytest.mark.skipif(not shutil.which("actionlint"), reason="needs actionlint")
 def test_the_workflows_pass_actionlint(cli, write):
     cli("new", "mine")
-    documented = (Path(__file__).parents[2] / "docs" / "ci.md").read_text().split("```yaml\n")[1].split("```")[0]
+    documented = (
+        (Path(__file__).parents[2] / "docs" / "ci.md").read_text(encoding="utf-8").split("```yaml\n")[1].split("```")[0]
+    )
     done = subprocess.run(
         ["actionlint", "mine/.github/workflows/ci.yml", write("documented.yml", documented)],
         capture_output=True,
@@ -37,4 +39,4 @@ def test_the_workflows_pass_actionlint(cli, write):
 def test_new_overwrites_nothing_and_refuses_unusable_names(cli, write, name):
     kept = write("taken/README.md", "mine")
     assert cli("new", name).exit_code == 2
-    assert kept.read_text() == "mine"
+    assert kept.read_text(encoding="utf-8") == "mine"

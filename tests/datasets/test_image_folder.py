@@ -49,7 +49,7 @@ def test_an_image_decodes_to_what_a_viewer_shows(stored, options, seen):
 def test_class_folders_with_mixed_sizes_and_stray_files():
     save("cat/a.png", "cat/more/b.JPG", "dog/c.bmp", "loose.png", ".ipynb_checkpoints/d.png", "__MACOSX/cat/e.png")
     for stray in ("cat/notes.txt", "cat/._a.png", "dog/Thumbs.db"):
-        Path("set", stray).write_text("not an image")
+        Path("set", stray).write_text("not an image", encoding="utf-8")
     data = load()
     assert (data.classes, data.counts, data.labels()[0].tolist()) == (("cat", "dog"), (3, 0, 0), [0, 0, 1])
     assert "passed over 2 files" in data.notes[0]
@@ -105,7 +105,7 @@ def test_a_label_table_as_people_save_it(text):
 
 def test_numbered_files_are_not_confused_with_numbered_labels():
     save("0.png", "1.png", "2.png")
-    Path("labels.csv").write_text("label,id\n1,0\n0,1\n1,2\n")
+    Path("labels.csv").write_text("label,id\n1,0\n0,1\n1,2\n", encoding="utf-8")
     assert load(labels="labels.csv").labels()[0].tolist() == [1, 0, 1]
 
 

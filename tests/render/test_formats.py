@@ -63,7 +63,8 @@ def test_names_stay_text_in_junit(report):
 def test_latex_compiles_whatever_the_names_and_the_size(made_up):
     text = latex(made_up({f"[{number}] {NASTY}": {NASTY: GOOD, "[x]": GOOD, "max": BASE} for number in range(30)}))
     Path("paper.tex").write_text(
-        rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}" f"\n{text}\\end{{document}}"
+        rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}" f"\n{text}\\end{{document}}",
+        encoding="utf-8",
     )
     done = subprocess.run(
         ["pdflatex", "-halt-on-error", "paper.tex"], capture_output=True, text=True, stdin=subprocess.DEVNULL

@@ -24,13 +24,13 @@ def report(run, recipe):
 
 
 def test_the_page_holds_every_figure_and_shows_no_private_image_or_folder(report, tmp_path):
-    page = Path("out/report.html").read_text()
+    page = Path("out/report.html").read_text(encoding="utf-8")
     figures = dict(re.findall(r'<img alt="([\w-]+)" src="data:image/svg\+xml;base64,([^"]+)"', page))
     assert list(figures) == ["differences", "sweep-1", "sweep-2", "curves", "roc", "confusion", "cost"]
     assert "<script…" in "".join(ElementTree.fromstring(base64.b64decode(figures["confusion"])).itertext())
     assert re.findall(r'(?:src|href)="(?!data:)', page) == []
     assert "<script" not in page
-    assert str(tmp_path) not in page + Path("out/report.json").read_text()
+    assert str(tmp_path) not in page + Path("out/report.json").read_text(encoding="utf-8")
 
 
 def test_a_preview_of_private_data_shows_a_pattern_and_not_the_data(run, recipe, stripes):
@@ -44,11 +44,14 @@ def test_a_preview_of_private_data_shows_a_pattern_and_not_the_data(run, recipe,
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
 def test_in_a_browser_every_picture_loads_and_nothing_overflows(report, tmp_path):
-    Path("frame.html").write_text("""<iframe src="out/report.html" width="700" onload="
+    Path("frame.html").write_text(
+        """<iframe src="out/report.html" width="700" onload="
         const page = this.contentDocument, root = page.documentElement, images = [...page.images];
         document.body.textContent = ['broken', images.filter(image => !image.naturalWidth).length, 'of', images.length,
             'overflow', root.scrollWidth - root.clientWidth, page.querySelector('h1').innerText.length].join(' ')
-    "></iframe>""")
+    "></iframe>""",
+        encoding="utf-8",
+    )
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
     flags += " --disable-component-update --allow-file-access-from-files --dump-dom"
     flags += " --no-sandbox" * (os.geteuid() == 0)

@@ -23,7 +23,10 @@ def holds(whole, part):
 
 
 def test_a_format_1_report_opens_whole_and_can_be_judged(cli):
-    assert holds(load_report(FIXTURES).model_dump(mode="json"), json.loads((FIXTURES / "report.json").read_text()))
+    assert holds(
+        load_report(FIXTURES).model_dump(mode="json"),
+        json.loads((FIXTURES / "report.json").read_text(encoding="utf-8")),
+    )
     assert [
         cli(*words).exit_code for words in (["compare", FIXTURES, FIXTURES], ["report", FIXTURES, "--format", "html"])
     ] == [0, 0]
@@ -31,7 +34,7 @@ def test_a_format_1_report_opens_whole_and_can_be_judged(cli):
 
 def test_a_format_1_report_still_gates_one_with_todays_training_options(cli, write):
     def compared(**changes):
-        report = json.loads((FIXTURES / "report.json").read_text())
+        report = json.loads((FIXTURES / "report.json").read_text(encoding="utf-8"))
         for setting in report["settings"]:
             setting["config"]["training"] = Training().model_dump(mode="json") | setting["config"]["training"] | changes
         return cli("compare", FIXTURES, write("newer.json", json.dumps(report)))
@@ -59,4 +62,4 @@ def test_a_format_1_store_opens_whole():
 )
 def test_other_files_are_refused_by_cause(write, change, message):
     with pytest.raises(InputError, match=message):
-        load_report(write("report.json", change(json.loads((FIXTURES / "report.json").read_text()))))
+        load_report(write("report.json", change(json.loads((FIXTURES / "report.json").read_text(encoding="utf-8")))))

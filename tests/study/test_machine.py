@@ -4,7 +4,10 @@ import pytest
 import torch
 
 from poolbench import InputError
-from poolbench.study.machine import local_machine
+from poolbench.recipe.document import read
+from poolbench.recipe.plan import draft_plan
+from poolbench.study.machine import local_machine, machine_notes
+from poolbench.study.options import Options
 from poolbench.training import devices
 
 
@@ -12,6 +15,40 @@ from poolbench.training import devices
 def three_gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda name: "a GPU")
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_80", "sm_90", "compute_120"])
+    capabilities = [(8, 6), (9, 0), (13, 0)]
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda name: capabilities[int(str(name)[-1])])
+    return capabilities
+
+
+def notes(recipe, device="auto"):
+    return machine_notes(Options(device), draft_plan(read(recipe, None)), devices.choose(device))
+
+
+def test_a_gpu_that_torch_has_no_code_for_is_left_out_and_named(three_gpus, recipe):
+    three_gpus[1] = (7, 0)
+    assert devices.choose("auto") == devices.choose("cuda") == ["cuda:0", "cuda:2"]
+    assert ["no code for cuda:1 (a GPU, sm_70)" in note for note in notes(recipe)] == [True]
+    with pytest.raises(InputError, match="no code for cuda:1"):
+        devices.choose("cuda:1")
+
+
+def test_with_an_old_driver_auto_takes_the_cpu_and_cuda_is_refused(three_gpus, recipe, monkeypatch):
+    def fail(name):
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 11040). Please update it.")
+
+    monkeypatch.setattr(torch.cuda, "get_device_name", fail)
+    assert local_machine("auto", 1)[1] == ["cpu"]
+    assert ["driver on your system is too old" in note for note in notes(recipe)] == [True]
+    with pytest.raises(InputError, match="CUDA cannot start"):
+        devices.choose("cuda")
+
+
+def test_mixed_precision_before_ampere_is_announced(three_gpus, recipe):
+    three_gpus[2] = (7, 5)
+    mixed = recipe | {"training": {"precision": "mixed"}}
+    assert notes(recipe) == notes(mixed, "cuda:0") == []
+    assert [note.startswith("cuda:2 has no bfloat16") for note in notes(mixed)] == [True]
 
 
 def test_every_gpu_gets_a_worker(three_gpus):

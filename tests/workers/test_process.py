@@ -1,12 +1,15 @@
 import importlib
 import pickle
+import sys
 from contextlib import closing
 from functools import partial
 
 import pytest
 
+from poolbench import InputError
+from poolbench.workers import process
 from poolbench.workers.pool import LocalPool
-from poolbench.workers.process import Job
+from poolbench.workers.process import Job, Worker, worker_environment
 
 
 @pytest.fixture
@@ -19,7 +22,8 @@ def process_id_job(write, tmp_path, monkeypatch):
         from types import SimpleNamespace
 
         def process_id(retires_worker, context):
-            return SimpleNamespace(pid=os.getpid(), retires_worker=retires_worker)
+            return SimpleNamespace(pid=os.getpid(), stdin_is_null=os.path.samestat(os.fstat(0), os.stat(os.devnull)),
+                                   retires_worker=retires_worker)
         """,
     )
     monkeypatch.syspath_prepend(tmp_path)
@@ -37,3 +41,32 @@ def test_a_process_is_reused_unless_a_job_wants_its_own_or_a_result_retires_it(p
         first, second, *others = (pool.submit(each, lambda done: None).result().pid for each in jobs)
     assert first == second
     assert len({first, *others}) == 4
+
+
+def test_a_worker_starts_with_a_path_in_sys_path_and_keeps_its_pipe_off_standard_input(process_id_job, tmp_path):
+    sys.path.append(tmp_path)  # the fixture restores it
+    worker = Worker()
+    try:
+        assert worker.run(process_id_job(), "cpu", lambda done: None).stdin_is_null
+    finally:
+        worker.stop()
+
+
+def test_a_worker_that_hangs_while_it_starts_is_given_up(write, tmp_path, monkeypatch):
+    write("sklearn/__init__.py", "import time\ntime.sleep(600)")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(process, "_START_SECONDS", 1)
+    worker = Worker()
+    with pytest.raises(InputError, match="did not start within 1 s"):
+        worker.run(Job(b"", bytes(2**20), 60), "cpu", lambda done: None)
+    assert not worker.is_alive
+
+
+def test_our_malloc_setting_gives_way_to_the_users_but_not_to_dasks(monkeypatch):
+    pytest.importorskip("distributed")
+    name = "MALLOC_TRIM_THRESHOLD_"
+    of_dask = importlib.import_module("dask").config.get("distributed.nanny.pre-spawn-environ")[name]
+    monkeypatch.setenv(name, str(of_dask))
+    assert worker_environment()[name] == process.ENVIRONMENT[name]
+    monkeypatch.setenv(name, "0")
+    assert worker_environment()[name] == "0"

@@ -17,7 +17,7 @@ POOLBENCH = Path(__file__).parents[2]
 NATIVELY_READ = (".safetensors", ".pt", ".onnx", ".h5", ".hdf5", ".nc", ".parquet", ".feather")
 """Formats whose readers open the file in compiled code, where Python's audit hooks do not see it."""
 
-_BUILT_INS = ("poolbench.operators", "poolbench.architectures", "poolbench.datasets")
+BUILT_INS = ("poolbench.operators", "poolbench.architectures", "poolbench.datasets")
 _NEVER_TRUE_ON_IMPORT = ("__name__ == '__main__'", "TYPE_CHECKING", "typing.TYPE_CHECKING")
 
 
@@ -60,7 +60,7 @@ def _built_in_files(name: str) -> list[Path]:
     """Only the file that is named: a package's `__init__` imports every built-in, and decides nothing."""
     if name in ("poolbench", "poolbench.create_operator"):  # these reach any operator by its name
         name = "poolbench.operators"
-    return _files_along(POOLBENCH.parent, name)[-1:] if name.startswith(_BUILT_INS) else []
+    return _files_along(POOLBENCH.parent, name)[-1:] if name.startswith(BUILT_INS) else []
 
 
 def _files_along(folder: Path, name: str) -> list[Path]:
