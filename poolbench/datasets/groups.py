@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from poolbench.datasets.spelling import column_key, is_missing, label_key, some, whole_number, words
+from poolbench.datasets.spelling import column_key, is_missing, label_key, some, stem, whole_number, words
 from poolbench.errors import InputError, suggestion
 
 Numbers = NDArray[np.int64]
@@ -94,7 +94,7 @@ def find_groups(rule: GroupRule, metadata: Metadata, labels: Numbers) -> Groupin
 def join_copies(grouping: Grouping, twins: Numbers, is_blank: Callable[[int], bool]) -> Grouping:
     """Make one group of any that share an image. A blank image, such as the first slice of a scan, joins none."""
     numbers = grouping.numbers
-    copies = [int(index) for index in np.flatnonzero(numbers != numbers[twins]) if not is_blank(index)]
+    copies = [int(index) for index in np.flatnonzero(numbers != numbers[twins]) if not is_blank(int(index))]
     if not copies:
         return grouping
     from scipy.sparse import coo_array
@@ -127,8 +127,8 @@ def _from_paths(kind: str, value: int | str, paths: Sequence[str]) -> Grouping:
         source = "the folder of each image" if value == -1 else f"folder level {value}"
         cells = [_at(path.split("/")[:-1], value) for path in paths]
     else:
-        stems = (re.sub(r"\.\w+$", "", path.rpartition("/")[2]) for path in paths)
-        source, cells = f"part {value} of the file name", [_at(re.split(r"[-_. ]+", stem), value) for stem in stems]
+        source = f"part {value} of the file name"
+        cells = [_at(re.split(r"[-_. ]+", stem(path)), value) for path in paths]
     if lacking := [path for path, cell in zip(paths, cells, strict=True) if not cell]:
         raise InputError(f"split.group: {{{kind}: {value}}} finds nothing in {some(lacking)}: make it fit every image")
     return _grouping(source, cells)

@@ -14,6 +14,8 @@ Array = NDArray[Any]
 PixelRange = tuple[float, float]
 """The values that are black and white."""
 
+EIGHT_BITS: PixelRange = (0, 255)
+
 _RARE = 0.01
 """The share of pixels, or of images, that may be outliers."""
 _FAR = 4
@@ -39,6 +41,11 @@ def to_unit(pixels: Array, ends: PixelRange) -> NDArray[np.float32]:
     """Pixels in 0…1. Values beyond the range become black or white."""
     low, high = ends
     return ((np.clip(pixels.astype(np.float64), low, high) - low) / (high - low)).astype(np.float32)
+
+
+def from_unit(pixels: Array, ends: PixelRange) -> NDArray[np.float64]:
+    low, high = ends
+    return low + pixels.astype(np.float64) * (high - low)
 
 
 def bit_depth_range(greatest: float) -> PixelRange:

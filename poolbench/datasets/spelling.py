@@ -3,7 +3,17 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from functools import lru_cache
+from typing import Literal
 
+PartName = Literal["train", "validation", "test"]
+PARTS: tuple[PartName, ...] = ("train", "validation", "test")
+
+_PART_WORDS: dict[PartName, str] = {
+    "train": "train|training|trainval|trn",
+    "validation": "val|valid|validation|validate|validating|dev",
+    "test": "test|testing|tst|holdout|heldout",
+}
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null"}
 
 
@@ -15,6 +25,23 @@ def composed(text: str) -> str:
 def words(name: str) -> list[str]:
     """`PatientID`, `patient_id` and `Patient ID` → `patient`, `id`. A number is a word of its own."""
     return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", composed(name)).casefold())
+
+
+def stem(path: str) -> str:
+    """`a/b.c.png` → `b.c`."""
+    name = path.rpartition("/")[2]
+    return name.rpartition(".")[0] or name
+
+
+@lru_cache(maxsize=1024)
+def part_named(name: str) -> PartName | None:
+    """The part that a name such as `seg_train`, `TestSet` or `val2017` stands for, if it is just one."""
+    found = [
+        part
+        for part, spellings in _PART_WORDS.items()
+        if any(re.fullmatch(rf"({spellings})(set|data|dataset|images|imgs)?", word) for word in words(name))
+    ]
+    return "train" if found == ["train", "validation"] else found[0] if len(found) == 1 else None
 
 
 def column_key(name: str) -> str:

@@ -24,6 +24,10 @@ DEFAULT_SEEDS = 6
 SHORTHAND = {"dataset": "name", "architecture": "name", "operators": "name", "baselines": "name", "split": "method"}
 """`dataset: mnist` stands for `dataset: {name: mnist}`."""
 
+_ODD_SPACE = "|".join("\u00a0\u2002\u2003\u2007\u2009\u202f\u3000").encode()
+_PASTED_SPACES = re.compile(rb"(?m)(?:^|(?<=[-:,\[{ ]))(?:%b)+|(?:%b)+(?=[\]}#\s]|$)" % (_ODD_SPACE, _ODD_SPACE))
+"""No-break and other spaces where YAML wants plain ones, as in text copied from a page. Those within a name stay."""
+
 
 @dataclass
 class Document:
@@ -126,7 +130,7 @@ def _parse(text: bytes, document: Document) -> Any:
     yaml = YAML(typ="safe", pure=True)
     yaml.allow_duplicate_keys = True  # `_index` reports them, along with every other problem
     try:
-        root = yaml.compose(text)
+        root = yaml.compose(_PASTED_SPACES.sub(lambda run: b" " * len(run[0].decode()), text))
         if root is None:
             return None
         if _size(root, {}, 0) > MAX_VALUES:

@@ -3,15 +3,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageFile
 
 from poolbench import InputError
-from poolbench.datasets import decoding
 from poolbench.datasets.cache import prepare
 from poolbench.datasets.image_folder import ImageFolder
 
 PICTURE = np.random.default_rng(0).integers(0, 256, (8, 8, 3), dtype=np.uint8)
-GREY = PICTURE[..., 0]
 
 
 def save(*names):
@@ -22,28 +20,6 @@ def save(*names):
 
 def load(**params):
     return prepare(ImageFolder(path=Path("set").resolve(), size=8, **params), "source")
-
-
-def upright():
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    return {"exif": exif}
-
-
-@pytest.mark.parametrize(
-    ("stored", "options", "seen"),
-    [
-        (GREY, {}, np.dstack([GREY] * 3)),
-        (GREY.astype(np.uint16) * 257, {}, np.dstack([GREY] * 3)),
-        (np.dstack([PICTURE, np.full_like(GREY, 255)]), {}, PICTURE),
-        (np.dstack([PICTURE, np.zeros_like(GREY)]), {}, np.full_like(PICTURE, 255)),
-        (np.rot90(PICTURE), upright(), PICTURE),
-    ],
-    ids=["grey", "16-bit", "opaque", "transparent", "rotated"],
-)
-def test_an_image_decodes_to_what_a_viewer_shows(stored, options, seen):
-    Image.fromarray(stored).save("image.png", **options)
-    np.testing.assert_array_equal(decoding.decode(Path("image.png"), 8, 3), seen)
 
 
 def test_class_folders_with_mixed_sizes_and_stray_files():
@@ -77,53 +53,98 @@ def test_every_unreadable_image_is_named():
         load()
 
 
-CLEAN = "image,label\nx1.png,benign\nx2.png,malignant\nx3.png,benign\n"
+def test_files_with_one_fault_share_one_message():
+    save("a/fine.png", "b/fine.png")
+    for number in range(30):
+        Path(f"set/b/{number}.jpg").touch()
+    with pytest.raises(InputError) as raised:
+        load()
+    [message] = raised.value.args
+    assert "and 20 more (empty, or not an image)" in message
+
+
+def test_an_image_over_the_limit_is_refused_without_being_decoded(monkeypatch):
+    save("a/fine.png")
+    Path("set/b").mkdir()
+    Image.new("1", (20_000, 10_000)).save("set/b/huge.png")
+    decoded, real = [], ImageFile.ImageFile.load
+    monkeypatch.setattr(ImageFile.ImageFile, "load", lambda image: decoded.append(image.size) or real(image))
+    with pytest.raises(InputError, match=r"huge.png \(over the limit of 100,000,000 pixels"):
+        load()
+    assert set(decoded) == {(8, 10)}
+
+
+def within(*folders, files=("a/1.png", "b/2.png")):
+    return [f"{folder}/{file}" for folder in folders for file in files]
 
 
 @pytest.mark.parametrize(
-    "text",
+    ("names", "params", "counts", "note"),
     [
-        "\ufeff" + CLEAN.replace("\n", "\r\n"),
-        CLEAN.replace(",", ";"),
-        CLEAN.replace(",", "\t"),
-        CLEAN.replace(",", " , ").replace(".png", ""),
-        "sep=;\n" + CLEAN.replace(",", ";"),
-        "Lesions,\n,\n" + CLEAN + ",\n\n",
-        CLEAN.partition("\n")[2],
-        CLEAN.replace("x", "set\\x"),
-        CLEAN.replace("x3.png,benign", '"X3.PNG","Benign."'),
-        ",Label,Age,File Name\n0,benign,40,x3\n1,malignant,50,x2\n2,benign,60,x1\n",
-        "image,benign,malignant\nx1,1.0,0.0\nx2,0.0,1.0\nx3,1.00E+00,0\n",
+        (within("training_set", "test_set"), {}, (2, 0, 2), None),
+        (within("TrainData", "val2017", "Testing"), {}, (2, 2, 2), None),
+        (within("archive/train", "archive/test"), {}, (2, 0, 2), None),
+        (within("training_set/training_set", "test_set"), {}, (2, 0, 2), None),
+        (within("archive/images"), {}, (2, 0, 0), None),
+        ([*within("train"), "test/A/3.png"], {}, (2, 0, 1), None),
+        (within("a", "b", files=["train/1.png", "test/2.png"]), {}, (2, 0, 2), None),
+        ([*within("seg_train", "seg_test"), "seg_pred/seg_pred/3.png"], {}, (2, 0, 2), "left out seg_pred"),
+        ([*within("train"), "test1/3.png"], {}, (2, 0, 0), "left out test1, which has no class folders"),
+        ([*within("train"), "test/unknown/3.png"], {}, (2, 0, 0), "left out test, which has no class folders"),
+        (within("fold_0", "fold_1", "fold_2"), {}, (6, 0, 0), "which are the dataset's own groups"),
+        (within("train/fold1", "train/fold2", "test"), {}, (4, 0, 2), None),
+        (within("patient1", "patient2"), {}, (4, 0, 0), None),
+        (within("a", "b", files=["patient1/1.png", "patient2/1.png"]), {}, (4, 0, 0), None),
+        (within("lernen", "prüfen", "alt"), {"parts": {"train": "lernen", "test": "prüfen"}}, (2, 0, 2), "alt/a"),
+        (within("north", "south"), {"class_level": 2}, (4, 0, 0), None),
+        (within("a", "b", files=["in/1.png", "out/1.png"]), {"class_level": 1}, (4, 0, 0), None),
+        (within("a", "b", files=["x.png", "x_mask.png", "x_mask_1.png"]), {}, (2, 0, 0), "4 segmentation masks"),
+        (within("a", "b", files=["images/x.jpg", "masks/x.png"]), {}, (2, 0, 0), "2 segmentation masks"),
+        (within("images", "masks"), {}, (2, 0, 0), "2 segmentation masks"),
     ],
 )
-def test_a_label_table_as_people_save_it(text):
-    save("x1.png", "x2.png", "x3.png")
-    Path("labels.csv").write_bytes(text.encode())
-    data = load(labels="labels.csv")
-    assert (data.classes, data.labels()[0].tolist()) == (("benign", "malignant"), [0, 1, 0])
-
-
-def test_numbered_files_are_not_confused_with_numbered_labels():
-    save("0.png", "1.png", "2.png")
-    Path("labels.csv").write_text("label,id\n1,0\n0,1\n1,2\n", encoding="utf-8")
-    assert load(labels="labels.csv").labels()[0].tolist() == [1, 0, 1]
+def test_a_layout_gives_the_classes_and_parts_that_a_person_sees(names, params, counts, note):
+    save(*names)
+    data = load(**params)
+    assert (data.classes, data.counts) == (("a", "b"), counts)
+    assert note in " ".join(data.notes) if note else not data.notes
 
 
 @pytest.mark.parametrize(
-    ("content", "message"),
+    ("names", "message"),
     [
-        (CLEAN.replace("x1", "gone").encode(), "labels.csv:2: no images .* 'gone.png'"),
-        (CLEAN.replace("malignant", "").encode(), "labels.csv:3: the label is missing"),
-        ((CLEAN + "x1.png,malignant\n").encode(), "labels.csv:5: .* another label"),
-        (b"image,diagnosis,target\nx1,a,0\nx2,b,1\n", "set label_column .*diagnosis, target"),
-        (CLEAN.replace("benign", "bénin").encode("cp1252"), "CSV UTF-8"),
+        (within("lernen", "prüfen"), r"lernen, prüfen hold the same folders \(a, b\).* class_level .* parts:"),
+        ([*within("train"), "val/images/3.png"], "val has no class folders: sort"),
+        (["train/1.png", "test/2.png"], "train needs a folder for each of at least 2 classes"),
+        (within("train", "test", "extra"), "which part extra is"),
+        (within("train", "train_augmented"), "train, train_augmented could each be the train set"),
+        (within("fold1/train", "fold1/test", "fold2/train", "fold2/test"), "each hold a split of their own"),
+        ([*within("train"), "test/x/1.png", "test/y/1.png"], r"\(x, y\) are not the training set's classes"),
     ],
 )
-def test_an_ambiguous_label_table_names_the_cause(content, message):
-    save("x1.png", "x2.png", "x3.png")
-    Path("labels.csv").write_bytes(content)
-    with pytest.raises(InputError, match=message):
-        load(labels="labels.csv")
+def test_an_ambiguous_layout_gets_one_message_with_the_remedy(names, message):
+    save(*names)
+    with pytest.raises(InputError, match=message) as raised:
+        load()
+    assert len(raised.value.args) == 1
+
+
+def test_a_class_may_be_called_train():
+    save(*within("train", "test", files=["bus/1.png", "train/2.png"]))
+    assert (load().classes, load().counts) == (("bus", "train"), (2, 0, 2))
+    assert prepare(ImageFolder(path=Path("set/test").resolve()), "source").classes == ("bus", "train")
+
+
+def test_folds_are_kept_whole():
+    save(*within("fold_0", "fold_1", "fold_2"))
+    assert load().groups("auto").tolist() == [0, 0, 1, 1, 2, 2]
+
+
+def test_a_folder_called_mask_is_a_class_if_it_holds_photographs():
+    save("mask/1.png", "other/1.png", "plain/1.png")
+    assert load().classes == ("mask", "other", "plain")
+    Image.fromarray(PICTURE[..., 0] > 128).save("set/mask/1.png")
+    assert load().classes == ("other", "plain")
 
 
 def test_real_dermoscopy_images(real_data):

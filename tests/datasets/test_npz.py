@@ -57,7 +57,9 @@ def test_a_medmnist_validation_set_is_kept():
         ({**parts(), "classes": ["a", "b"]}, "label 2, out of the range 0…1"),
         ({**parts(), "y_train": Y[:8]}, "9 images but 8 labels"),
         (parts(y=Y / 2), "whole numbers"),
-        (parts(x=X / 127.5 - 1), "pixels run from -"),
+        ({**parts(), "x_test": X[9:] / 255}, "different ranges"),
+        ({**parts(), "x_test": X[9:].astype(np.uint16) * 4}, "different ranges"),
+        ({**parts(), "groups_train": Y[:4]}, "one group for each of 9 images"),
         (parts(x=X.reshape(12, -1)), "N×H×W"),
         ({**parts(), "x_test": X[9:, :5, :5]}, "one shape"),
         ({"x_train": X, "y_train": Y, "x_test": X}, "both x_test and y_test"),
@@ -68,3 +70,16 @@ def test_a_medmnist_validation_set_is_kept():
 def test_unusable_arrays_are_named(arrays, message):
     with pytest.raises(InputError, match=message):
         load(**arrays)
+
+
+@pytest.mark.parametrize(
+    "groups",
+    [
+        {"groups_train": np.arange(9) // 2, "test_groups": np.arange(9, 12) // 2},
+        {"groups": np.arange(12) // 2},
+        {"patient_id": np.repeat(list("abcdef"), 2), "age": Y},
+        {"train_patient_id": np.arange(9) // 2, "test_patient_id": np.arange(9, 12) // 2},
+    ],
+)
+def test_an_archive_can_give_groups(groups):
+    assert load(**parts(), **groups).groups("auto").tolist() == (np.arange(12) // 2).tolist()

@@ -147,3 +147,9 @@ def test_the_schema_accepts_sweeps_and_refuses_unknown_keys(write):
     validator.validate(recipe)
     for wrong in ({"trainig": {}}, {"operators": [{"name": "alpha", "alpha": [0.5, 2]}]}, {"dataset": "npz"}):
         assert not validator.is_valid(recipe | wrong)
+
+
+def test_no_break_spaces_from_a_web_page_are_spaces_except_within_a_name(write):
+    text = "name: my study\ndataset: digits \narchitecture: lenet5\noperators: [alpha, lp]\ntraining:\n  epochs: 3"
+    pasted = plan(write("pasted.yaml", text.replace(" ", "\u00a0"))).resolved()
+    assert pasted == plan(write("clean.yaml", text)).resolved() | {"name": "my\u00a0study"}
