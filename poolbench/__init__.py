@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from poolbench.errors import InputError
 
 if TYPE_CHECKING:
-    from poolbench.recipe.standalone import create_operator
+    from poolbench.fast.create import create_operator
     from poolbench.results.report import Report, load_report
     from poolbench.study.run import run
 
@@ -15,7 +15,7 @@ __all__ = ["InputError", "Report", "create_operator", "load_report", "run"]
 # Imported on first use, so that `--help` and `compare` do not wait for torch.
 _HOMES = {
     "Report": "results.report",
-    "create_operator": "recipe.standalone",
+    "create_operator": "fast.create",
     "load_report": "results.report",
     "run": "study.run",
 }

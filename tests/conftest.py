@@ -20,7 +20,7 @@ from poolbench.fast.convolutions import products
 from poolbench.fast.kernels import machine_code
 from poolbench.plugin.loading.reads import listening
 from poolbench.results.report import Report
-from poolbench.training.cohort import WorkerContext
+from poolbench.training.cohort import Cohort, WorkerContext
 from poolbench.training.devices import set_up
 from poolbench.workers.serve import failure_of
 
@@ -43,7 +43,7 @@ def _own_folders(tmp_path, monkeypatch):
 @pytest.fixture
 def kernels_everywhere(monkeypatch):
     """Even on maps so small that they do not repay it."""
-    monkeypatch.setattr("poolbench.plugin.window_pool._WORTH_A_KERNEL", 0)
+    monkeypatch.setattr("poolbench.fast.kernels.planning._WORTH_A_KERNEL", 0)
     for name in (
         "convolutions.dense._LEAST_IMAGES",
         "convolutions.dense._LEAST_MULTIPLY_ADDS",
@@ -124,7 +124,7 @@ def trained(monkeypatch):
 
         def run(self, job, device, progress, notice):
             call = pickle.loads(job.call)
-            cohorts.extend(each for each in tree_leaves(call.args) if hasattr(each, "entrants"))
+            cohorts.extend(each for each in tree_leaves(call.args) if isinstance(each, Cohort))
             try:
                 with listening(notice):
                     return call(WorkerContext(torch.device(device) if device == "cpu" else set_up(device), progress))

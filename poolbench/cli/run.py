@@ -20,6 +20,7 @@ def run(
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Train on this Dask cluster.")] = None,
     fail_fast: Annotated[bool, Option("--fail-fast", help="Stop at the first failed trial.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Check everything and show the plan; train nothing.")] = False,
+    plain: Annotated[bool, Option("--plain", help="Train each trial alone, with ordinary PyTorch.")] = False,
 ) -> None:
     """Train what a recipe asks for, and rank the operators."""
     from poolbench.recipe.document import parse_override, read
@@ -35,7 +36,7 @@ def run(
     out, progress = out or default_out(document), Progress()
     try:
         report, written = run_document(
-            document, out, store, Options(device, workers, scheduler, fail_fast, dry_run), progress
+            document, out, store, Options(device, workers, scheduler, fail_fast, dry_run, plain), progress
         )
     except Interrupted:
         raise typer.Exit(INTERRUPTED) from None

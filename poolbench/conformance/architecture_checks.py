@@ -5,13 +5,13 @@ import torch
 from poolbench.conformance.findings import CheckFailure, Limitation
 from poolbench.conformance.operator_under_test import close, shown, spread_values
 from poolbench.errors import InputError
+from poolbench.fast.eligibility import examine
+from poolbench.fast.paths import STACKING
 from poolbench.network.assembly import NetworkSpec, assemble
 from poolbench.operators.attention import Lip
 from poolbench.operators.standard import Max
 from poolbench.plugin import Architecture, Operator
 from poolbench.recipe.sections import Pool
-from poolbench.study.inspection import probe
-from poolbench.training.cohort import WorkerContext
 
 
 def _spec(architecture: Architecture, operator: Operator | None = None, channels: int = 3, **pool: int) -> NetworkSpec:
@@ -71,12 +71,10 @@ def steady_in_evaluation(architecture: Architecture) -> None:
 
 
 def stacks(architecture: Architecture) -> None:
-    threads = torch.get_num_threads()
-    reason = probe(_spec(architecture), WorkerContext(torch.device("cpu"))).unstackable
-    torch.set_num_threads(threads)
-    if reason:
+    if reason := examine(_spec(architecture), for_gpu=False).ruled_out.get(STACKING):
         raise Limitation(
-            f"Its trials will train one at a time ({reason})", "Build it from layers that torch.fx can trace"
+            f"Its trials will train one at a time ({reason})",
+            "To train them together, use layers that torch.fx can trace, with no state, hooks or grad modes",
         )
 
 

@@ -59,7 +59,7 @@ class OperatorUnderTest:
     def build(self, geometry: Geometry, seed: int = 0, nudged: bool = True) -> nn.Module:
         """Weights are moved off their starting values, at which many faults are hidden."""
         with borrowed(seed), torch.no_grad():
-            module = self.operator.build(CHANNELS, geometry)
+            module = self.operator.model_copy(deep=True).build(CHANNELS, geometry)
             for weight in module.parameters() if nudged else []:
                 weight.add_(0.1 * torch.randn_like(weight))
         return module

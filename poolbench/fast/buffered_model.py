@@ -1,123 +1,133 @@
-"""The members of a cohort that are still running, as one model with one training step."""
+"""A cohort as one model, whose weights lie in one buffer. Its step can be stacked, compiled and captured."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from poolbench.fast.audit import undone
 from poolbench.fast.compilation import compiled
-from poolbench.fast.cuda.capture import Step, Undo, capture
+from poolbench.fast.cuda.capture import CapturedStep
 from poolbench.fast.cuda.obstacles import obstacle
-from poolbench.fast.stacking.graph import Alone, Stack
-from poolbench.fast.stacking.layers import precision
-from poolbench.fast.stacking.optimizers import Optimizer
+from poolbench.fast.kernel_model import kernel_use, use_kernels
+from poolbench.fast.paths import COMPILE, CONVOLUTIONS, GRAPH, KERNELS, STACKING, FastModel, PathFailure
+from poolbench.fast.stacking.graph import Stack
+from poolbench.fast.stacking.optimizers import BufferOptimizer
 from poolbench.fast.stacking.parameter_buffer import ParameterBuffer
-from poolbench.network.random_streams import OwnStream, seed_everything, stream
+from poolbench.training.cohort_model import cross_entropy
 from poolbench.training.trial_state import TrialState
 
 
-def log_probabilities(logits: Tensor) -> Tensor:
-    if logits.shape[-1] == 1:  # a sigmoid is a softmax whose other logit is 0
-        logits = torch.cat([torch.zeros_like(logits), logits], -1)
-    return logits.log_softmax(-1)
+class BufferedModel(FastModel):
+    """Takes the given paths. Without stacking there is one trial, and its module runs as it was written."""
 
-
-class Team:
-    def __init__(self, members: Sequence[TrialState], stackable: bool, compile: bool = False) -> None:
-        self.members, self._training = list(members), members[0].training
-        models = [member.network.model for member in members]
+    def __init__(self, trials: Sequence[TrialState], paths: Collection[str]) -> None:
+        super().__init__(trials)
+        self._paths, training = paths, self.training
+        models = [trial.network.model for trial in trials]
+        layers, operators = zip(*(trial.network.parameters() for trial in trials), strict=True)
         like = next(models[0].parameters())
-        layers, operators = zip(*(member.network.parameters() for member in members), strict=True)
-        self._device = like.device
-        self._replay: Step | None = None
-        self._layers, own = ParameterBuffer(layers, like, channels_last=stackable), ParameterBuffer(operators, like)
-        self._model: nn.Module = Stack(models, self._layers) if stackable else Alone(*models)
-        self._fast = compiled(self._model, [member.network for member in members]) if compile else self._model
-        self._leaves, self._gradients = map(list, zip(*(self._layers.leaves | own.leaves).values(), strict=True))
-        states = [member.moments for member in members]
-        # On a plateau each member cuts its rate by itself.
-        plateau = self._training.schedule == "plateau"
-        kinds = [member if plateau else member.training.learning_rate for member in members]
+        self._layers = ParameterBuffer(layers, like, channels_last=STACKING in paths)
+        self._operators = ParameterBuffer(operators, like)
+        self._module: nn.Module
+        if STACKING in paths:
+            self._module = Stack(models, self._layers, KERNELS in paths, CONVOLUTIONS in paths)
+        else:
+            self._module = _AsWritten(*models)
+            if KERNELS in paths:
+                use_kernels(trials[0].network)
+        self._compiled = compiled(self._module, trials) if COMPILE in paths else self._module
+        self._captured: CapturedStep | None = None
+        pairs = (self._layers.leaves | self._operators.leaves).values()
+        self._leaves, self._leaf_gradients = [leaf for leaf, _ in pairs], [gradient for _, gradient in pairs]
         self._optimizers = [
-            Optimizer("layers", self._layers, self._training, self._training.weight_decay, states, kinds),
-            Optimizer("operators", own, self._training, 0.0, states, kinds),
+            BufferOptimizer("<layers>", self._layers, trials, training.weight_decay),
+            BufferOptimizer("<operators>", self._operators, trials, weight_decay=0.0),
         ]
-        l2 = self._training.l2
-        self._penalty = (models[0].get_parameter(f"{l2.layer}.weight"), 2 * l2.weight) if l2 else None
+        self._penalised = models[0].get_parameter(f"{training.l2.layer}.weight") if training.l2 else None
 
-    def start_epoch(self, steps_taken: int) -> None:
-        self.set_training(True)
-        for optimizer in self._optimizers:
-            optimizer.set_steps(steps_taken)
-        self.set_rates(0.5)
-
-    def set_rates(self, share: float) -> None:
-        """For the time when `share` of the epoch is done."""
-        for optimizer in self._optimizers:
-            optimizer.set_rates([member.learning_rate(share) for member in self.members])
+    def logits(self, images: Tensor) -> Tensor:
+        # A short last batch is not worth a compilation, and nor is evaluation.
+        is_usual = self._module.training and len(images) == self.training.batch_size
+        logits: Tensor = (self._compiled if is_usual else self._module)(images)
+        return logits
 
     def step(self, images: Tensor, targets: Tensor) -> Tensor:
-        """Update every member on one batch, without waiting for the device, and return the M×N×K log-probabilities.
+        if self._captured and len(images) == self.training.batch_size:
+            return self._captured(images, targets)
+        return self.uncaptured_step(images, targets)
 
-        `targets` is N×K: each class's weight in each image's loss.
-        """
-        if len(images) != self._training.batch_size:  # a short last batch is not worth a compilation or a graph
-            return self._update(self._model, images, targets)
-        return self._replay(images, targets) if self._replay else self._update(self._fast, images, targets)
-
-    def obstacle(self, images: Tensor, targets: Tensor) -> str | None:
-        """Why a step cannot be captured as a graph, if it cannot. Finding out trains for two steps."""
-        step = partial(self._update, self._model, images, targets)
-        step()
-        return obstacle(step, [member.network.model for member in self.members], self._device)
-
-    def capture(self, batch: tuple[Tensor, Tensor]) -> str | None:
-        """Make `step` replay a graph, or say why it cannot. This moves the random streams, and nothing else."""
-        modules = [module for member in self.members for module in member.network.model.modules()]
-        undo = Undo([each for optimizer in self._optimizers for each in optimizer.state], modules)
-
-        def restart() -> None:
-            undo()
-            self.reseed("capture")
-
-        if not (reason := self.obstacle(*batch)):
-            sources = [each.source(self._device) for each in modules if isinstance(each, OwnStream)]
-            self._replay = capture(partial(self._update, self._fast), batch, sources, restart)
-        undo()
-        return reason
-
-    def reseed(self, *names: object) -> None:
-        seed_everything(stream(*names, "layers"), self._device)
-        for member in self.members:
-            member.network.reseed(*names)
-
-    def _update(self, model: nn.Module, images: Tensor, targets: Tensor) -> Tensor:
-        scores = self.scores(images, model)
-        loss = (scores * (targets / -len(images))).sum()  # one member's NaN here does not reach another's gradient
-        torch._foreach_copy_(self._gradients, torch.autograd.grad(loss, self._leaves, materialize_grads=True))
-        if self._penalty:
-            table, (weight, grad) = self._layers, self._penalty
-            table.column(table.gradients, weight).add_(table.column(table.values, weight), alpha=grad)
+    def uncaptured_step(self, images: Tensor, targets: Tensor) -> Tensor:
+        scores = self.scores(images)
+        gradients = torch.autograd.grad(cross_entropy(scores, targets), self._leaves, materialize_grads=True)
+        torch._foreach_copy_(self._leaf_gradients, gradients)
+        if self.training.l2 and self._penalised is not None and self._penalised.requires_grad:
+            buffer, factor = self._layers, 2 * self.training.l2.weight
+            buffer.column(buffer.gradients, self._penalised).add_(
+                buffer.column(buffer.values, self._penalised), alpha=factor
+            )
         for optimizer in self._optimizers:
             optimizer.step()
         return scores.detach()
 
-    @torch.no_grad()
-    def predict(self, batches: Iterable[Tensor], tick: Callable[[], None] = lambda: None) -> Tensor:
-        """M×N×K log-probabilities. `tick` is called before each batch, as a sign of life."""
-        self.set_training(False)
-        scores = []
-        for images in batches:
-            tick()
-            scores.append(self.scores(images))
-        return torch.cat(scores, 1)
+    def capture(self, batch: tuple[Tensor, Tensor]) -> None:
+        """Make `step` replay a graph. This moves the random streams, and nothing else."""
+        with undone(self.trials) as undo:
 
-    def scores(self, images: Tensor, model: nn.Module | None = None) -> Tensor:
-        with precision(images, mixed=self._training.precision == "mixed"):
-            logits: Tensor = (self._model if model is None else model)(images)
-        return log_probabilities(logits.to(images.dtype))
+            def restart() -> None:
+                undo()
+                self.start_epoch(0)
+                self.reseed("capture")
+
+            restart()
+            self.uncaptured_step(*batch)
+            if reason := obstacle(partial(self.uncaptured_step, *batch), self.device):
+                raise PathFailure([trial.key for trial in self.trials], [GRAPH], reason)
+            sources = [stream.source(self.device) for trial in self.trials for stream in trial.network.own_streams()]
+            self._captured = CapturedStep(self.uncaptured_step, batch, sources, restart)
+
+    def start_epoch(self, steps_taken: int) -> None:
+        super().start_epoch(steps_taken)
+        for optimizer in self._optimizers:
+            optimizer.set_steps(steps_taken)
+
+    def set_rates(self, share: float) -> None:
+        rates = [trial.learning_rate(share) for trial in self.trials]
+        for optimizer in self._optimizers:
+            optimizer.set_rates(rates)
 
     def set_training(self, training: bool) -> None:
-        for model in (self._model, *(member.network.model for member in self.members)):
-            model.train(training)
+        self._module.training = training  # the layers follow their own networks, which may keep some in evaluation
+        super().set_training(training)
+
+    def gradients(self, number: int) -> dict[str, Tensor | None]:
+        places = self._layers.gradient_places | self._operators.gradient_places
+        weights = self.trials[number].network.model.named_parameters()
+        return {name: places.get(id(weight)) for name, weight in weights if weight.requires_grad}
+
+    def paths(self, number: int) -> dict[str, str | None]:
+        tried: dict[str, str | None] = {path: None for path in (STACKING, COMPILE) if path in self._paths}
+        if GRAPH in self._paths:
+            tried[GRAPH] = None if self._captured else "the training set holds no full batch"
+        if KERNELS in self._paths:
+            stack = self._module if isinstance(self._module, Stack) else None
+            tried[KERNELS] = stack.kernel_use(number) if stack else kernel_use(self.trials[0].network)
+        if CONVOLUTIONS in self._paths and isinstance(self._module, Stack):
+            tried[CONVOLUTIONS] = None if self._module.has_used_own_layers() else "torch's are as fast at these sizes"
+        return tried
+
+    def close(self) -> None:
+        if self._captured:
+            self._captured.close()
+            self._captured = None
+
+
+class _AsWritten(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: Tensor) -> Tensor:
+        logits: Tensor = self.model(images.clone(memory_format=torch.contiguous_format))
+        return logits[None]

@@ -1,7 +1,6 @@
 """Builds one trial's network: the architecture, with operators in its sites and every lazy layer sized."""
 
-import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,22 +11,19 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from poolbench.datasets.cache import Decoded
 from poolbench.errors import InputError, describe
-from poolbench.fast.kernels.formulas import random_state
-from poolbench.network.random_streams import OwnStream, borrowed, seed_everything, stream
+from poolbench.network.random_streams import CPU, OwnStream, RandomState, borrowed, seed_everything, stream_seed
 from poolbench.network.sites import swapped_sites
 from poolbench.operators.identity import Identity
-from poolbench.operators.rank_pool import RankPool
 from poolbench.operators.standard import Avg, Max
 from poolbench.plugin import Architecture, Geometry, Operator, Site
 from poolbench.plugin.architecture import HEAD
-from poolbench.plugin.window_pool import WindowPool
 from poolbench.recipe.sections import Pool, Setting
 
 _DEFAULTS: dict[str, Operator] = {"max": Max(), "avg": Avg(), "identity": Identity()}
 
 
 class OperatorError(RuntimeError):
-    """The operator's own code failed. That fails its trials; it does not make the recipe unusable."""
+    """The operator's own code raised. That fails its trials; it does not make the recipe unusable."""
 
 
 class OperatorRefusal(InputError):
@@ -72,47 +68,53 @@ class SwappedSite:
 class Network:
     model: nn.Module
     swaps: list[SwappedSite] = field(default_factory=list)
+    operators: dict[str, Operator] = field(default_factory=dict)
+    """By site. Each site has its own copy, so that no two sites or trials share an operator's state."""
 
     def sites(self) -> dict[str, Site]:
         return {module.name: module for module in self.model.modules() if isinstance(module, Site)}
 
-    def operator_at(self, site: str) -> nn.Module:
+    def module_at(self, site: str) -> nn.Module:
+        """The module that the site's operator built."""
         module = self.sites()[site].operator
         return module.module if isinstance(module, OwnStream) else module
 
-    def without_kernels(self) -> list[SwappedSite]:
-        """The swaps whose operator runs as its own code."""
-
-        def has_kernel(module: nn.Module, shape: tuple[int, ...]) -> bool:
-            return isinstance(module, WindowPool) and bool(module.job(torch.empty(1, *shape), None))
-
-        modules = ((swap, self.sites()[swap.site].operator) for swap in self.swaps if swap.after != swap.before)
-        return [swap for swap, each in modules if not (isinstance(each, RankPool) or has_kernel(each, swap.before))]
-
     def parameters(self) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
-        """The trainable weights of the architecture's layers, and those of the operators."""
+        """The weights of the architecture's layers, and those of the operators. Frozen ones are among them."""
         own = {id(weight) for site in self.sites().values() for weight in site.parameters()}
-        trainable = [weight for weight in self.model.parameters() if weight.requires_grad]
-        return [w for w in trainable if id(w) not in own], [w for w in trainable if id(w) in own]
+        weights = list(self.model.parameters())
+        return [w for w in weights if id(w) not in own], [w for w in weights if id(w) in own]
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Every parameter and buffer by name, also the buffers that a `state_dict` leaves out."""
+        return {name: each.detach() for name, each in (*self.model.named_parameters(), *self.model.named_buffers())}
+
+    def load(self, tensors: Mapping[str, Tensor]) -> None:
+        for name, tensor in self.tensors().items():
+            tensor.copy_(tensors[name])
+
+    def own_streams(self) -> list[OwnStream]:
+        return [site.operator for site in self.sites().values() if isinstance(site.operator, OwnStream)]
 
     def reseed(self, *names: object) -> None:
         for name, site in self.sites().items():
             if isinstance(site.operator, OwnStream):
-                site.operator.reseed(stream(*names, name))
+                site.operator.reseed(stream_seed(*names, name))
 
 
 def assemble(spec: NetworkSpec, seed: int) -> Network:
     """A network on the CPU. A layer's starting weights depend on the seed and its own shape, never on the operator."""
     outputs = spec.outputs
-    seed_everything(stream(seed, "weights"), torch.device("cpu"))
+    seed_everything(stream_seed(seed, "weights"), CPU)
     try:
-        model = spec.architecture.build(spec.shape[0], outputs).eval()
+        model = spec.architecture.model_copy(deep=True).build(spec.shape[0], outputs)
+        model.eval()
         network = Network(model)
         sites = [module for module in model.modules() if isinstance(module, Site)]
         swapped = swapped_sites(sites, spec.pool)
         hooks = [site.register_forward_pre_hook(partial(_fill, network, spec, swapped, seed)) for site in sites]
         hooks += [
-            module.register_forward_pre_hook(partial(_seed_layer, stream(seed, "weights", name)), prepend=True)
+            module.register_forward_pre_hook(partial(_seed_layer, stream_seed(seed, "weights", name)), prepend=True)
             for name, module in model.named_modules()
             if issubclass(type(module), LazyModuleMixin)
         ]
@@ -149,25 +151,39 @@ def _fill(
     if hasattr(site, "operator"):
         return
     (x,), geometry = inputs, swapped.get(site.name, site.geometry)
-    operator = spec.operator if site.name in swapped else _DEFAULTS[site.default]
+    operator = spec.operator.at_site(site.name) if site.name in swapped else _DEFAULTS[site.default]
     channels, height, width = x.shape[1:]
     if not isinstance(operator, Identity):
         try:
             geometry.output(min(height, width))
         except InputError as error:
             raise InputError(_shrunk(f"at {site.name}, {error}")) from error
-    with borrowed(stream(seed, "operator", site.name)), _blaming_operator(site.name):
+    operator_seed = stream_seed(seed, "operator", site.name)
+    with _blaming_operator(site.name):
         if operator.head_only and site.name != HEAD:
             raise InputError("it works only at a head: set pool.sites to head")
-        module = operator.build(channels, geometry).eval()
-        state = random_state()
-        pooled = module(x.clone())
-        if pooled.dim() != 4 or len(pooled) != len(x):
-            raise TypeError(f"it turned the shape {tuple(x.shape)} into {tuple(pooled.shape)}, not N×C×H×W")
-        copy.deepcopy(module).train()(x.clone())
-        site.operator = module if random_state() == state else OwnStream(module)
+        with borrowed(operator_seed):
+            pooled, is_random = _try_out(operator.model_copy(deep=True).build(channels, geometry), x)
+        with borrowed(operator_seed):
+            network.operators[site.name] = operator.model_copy(deep=True)
+            module = network.operators[site.name].build(channels, geometry)
+        module.eval()
+        site.operator = OwnStream(module) if is_random else module
+        site.operator.training = False
     if site.name in swapped:
         network.swaps.append(SwappedSite(site.name, geometry, (channels, height, width), tuple(pooled.shape[1:])))
+
+
+def _try_out(module: nn.Module, x: Tensor) -> tuple[Tensor, bool]:
+    """What a spare copy of an operator's module makes of `x`, and whether it draws random numbers in either mode."""
+    state = RandomState.now()
+    module.eval()
+    pooled = module(x.clone())
+    if pooled.dim() != 4 or len(pooled) != len(x):
+        raise TypeError(f"it turned the shape {tuple(x.shape)} into {tuple(pooled.shape)}, not N×C×H×W")
+    module.train()
+    module(x.clone())
+    return pooled, RandomState.now() != state
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,14 +11,16 @@ from torch import Tensor, nn
 
 from poolbench.files import digest
 
+CPU = torch.device("cpu")
 
-def stream(*names: object) -> int:
+
+def stream_seed(*names: object) -> int:
     """The seed of the stream with this name."""
     return int(digest(names)[:8], 16)
 
 
 def generator(*names: object) -> torch.Generator:
-    return torch.Generator().manual_seed(stream(*names))
+    return torch.Generator().manual_seed(stream_seed(*names))
 
 
 def default_generator(device: torch.device) -> torch.Generator:
@@ -49,6 +52,28 @@ def drawing_from(source: torch.Generator) -> Iterator[None]:
 def borrowed(seed: int) -> AbstractContextManager[None]:
     """Draw from the stream `seed` in the block, and leave torch's own stream on the CPU as it was."""
     return drawing_from(torch.Generator().manual_seed(seed))
+
+
+class RandomState(NamedTuple):
+    """The state of the global generators. It changes whenever one of them draws a number."""
+
+    torch_cpu: bytes
+    torch_device: bytes
+    python: tuple[Any, ...]
+    numpy: tuple[Any, ...]
+
+    @classmethod
+    def now(cls, device: torch.device = CPU) -> "RandomState":
+        host, own = (source.get_state().numpy().tobytes() for source in map(default_generator, (CPU, device)))
+        kind, keys, *rest = np.random.get_state()
+        return cls(host, own, random.getstate(), (kind, np.asarray(keys).tobytes(), *rest))
+
+    def restore(self, device: torch.device = CPU) -> None:
+        for where, state in ((CPU, self.torch_cpu), (device, self.torch_device)):
+            default_generator(where).set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+        random.setstate(self.python)
+        kind, keys, position, has_gauss, gauss = self.numpy
+        np.random.set_state((kind, np.frombuffer(keys, np.uint32), position, has_gauss, gauss))
 
 
 class OwnStream(nn.Module):

@@ -1,5 +1,6 @@
 """The built-in operators."""
 
+from poolbench.operators.alpha import Alpha
 from poolbench.operators.attention import Lip, Universal
 from poolbench.operators.filters import Blur, MaxBlur, Spectral
 from poolbench.operators.gated import Gated
@@ -9,7 +10,7 @@ from poolbench.operators.power import Gem, Lp
 from poolbench.operators.pyramid import Spp
 from poolbench.operators.sampling import FractionalMax, S3Pool, Stochastic
 from poolbench.operators.soft import AdaPool, DetailPreserving, SoftPool
-from poolbench.operators.standard import Alpha, Avg, AvgTopK, Max, TMaxAvg
+from poolbench.operators.standard import Avg, AvgTopK, Max, TMaxAvg
 from poolbench.plugin import Operator, hookimpl
 
 

@@ -1,18 +1,24 @@
 """Weighted means whose weights come from a small learned network."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from poolbench.operators.rank_pool import mean_pool
 from poolbench.operators.soft import softmax_mean
-from poolbench.plugin import Geometry, Operator
+from poolbench.operators.torch_pooling import avg_pool
+from poolbench.plugin import Geometry, Operator, at_least_float32
 
 
-def _silent_conv(channels: int, groups: int) -> nn.Conv2d:
+def _zero_conv(channels: int, groups: int) -> nn.Conv2d:
     """A 3×3 convolution that starts at zero, so that the operator starts as `avg`."""
     conv = nn.Conv2d(channels, channels, 3, padding=1, groups=groups, bias=False)
     nn.init.zeros_(conv.weight)
     return conv
+
+
+def _convolve(conv: nn.Conv2d, x: Tensor) -> Tensor:
+    """`conv(x)` in the precision of `x`, even where the module's weights are in half precision."""
+    return F.conv2d(x, conv.weight.to(x.dtype), padding=1, groups=conv.groups)
 
 
 class Lip(Operator):
@@ -30,12 +36,14 @@ class LipPool(nn.Module):
     def __init__(self, channels: int, geometry: Geometry) -> None:
         super().__init__()
         self.geometry = geometry
-        self.conv = _silent_conv(channels, groups=1)
+        self.conv = _zero_conv(channels, groups=1)
         self.norm = nn.GroupNorm(channels, channels)  # InstanceNorm, without its copy to another memory layout
 
     def forward(self, x: Tensor) -> Tensor:
-        weights = (12 * self.norm(self.conv(x)).sigmoid()).exp()
-        return mean_pool(x * weights, self.geometry) / mean_pool(weights, self.geometry)
+        wide, norm = at_least_float32(x), self.norm  # the weights reach e¹², which is beyond float16
+        logits = F.group_norm(_convolve(self.conv, wide), norm.num_groups, norm.weight.to(wide), norm.bias.to(wide))
+        weights = (12 * at_least_float32(logits).sigmoid()).exp()
+        return (avg_pool(wide * weights, self.geometry) / avg_pool(weights, self.geometry)).to(x.dtype)
 
 
 class Universal(Operator):
@@ -52,7 +60,9 @@ class UniversalPool(nn.Module):
     def __init__(self, channels: int, geometry: Geometry) -> None:
         super().__init__()
         self.geometry = geometry
-        self.conv = _silent_conv(channels, groups=channels)
+        self.conv = _zero_conv(channels, groups=channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.geometry.reduce(torch.cat([x, self.conv(x)]), lambda both: softmax_mean(*both.chunk(2)))
+        wide = at_least_float32(x)
+        values_and_logits = torch.cat([wide, _convolve(self.conv, wide)])
+        return self.geometry.reduce(values_and_logits, lambda both: softmax_mean(*both.chunk(2))).to(x.dtype)

@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from poolbench.operators.rank_pool import Mix, RankPool
-from poolbench.plugin import Geometry, InputError, Operator
+from poolbench.plugin import Geometry, InputError, Operator, at_least_float32
 
 
 class Blur(Operator):
@@ -37,7 +37,7 @@ class MaxBlur(Blur):
 
     def build(self, channels: int, geometry: Geometry) -> nn.Module:
         blur = super().build(channels, geometry)
-        return nn.Sequential(RankPool(Geometry(geometry.size, 1, geometry.padding), [Mix(peak=1.0)]), blur)
+        return nn.Sequential(RankPool(Geometry(geometry.size, 1, geometry.padding), Mix(max_share=1.0)), blur)
 
 
 class BlurPool(nn.Module):
@@ -86,10 +86,9 @@ class SpectralPool(nn.Module):
         self.geometry = geometry
 
     def forward(self, x: Tensor) -> Tensor:
-        down, across = (
-            _resampler(extent, self.geometry.output(extent), x.device).to(x.dtype) for extent in x.shape[2:]
-        )
-        return down @ x @ across.T
+        wide = at_least_float32(x)
+        down, across = (_resampler(extent, self.geometry.output(extent), x.device).to(wide) for extent in x.shape[2:])
+        return (down @ wide @ across.T).to(x.dtype)
 
 
 def _resampler(before: int, after: int, device: torch.device) -> Tensor:

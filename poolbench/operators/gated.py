@@ -3,9 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from poolbench.fast.kernels.pooling import WindowRun
-from poolbench.plugin import Geometry, Operator
-from poolbench.plugin.window_pool import WindowPool
+from poolbench.plugin import Geometry, Operator, WindowPool, WindowRun
 
 _ADAPTIVE_MASK = 4
 

@@ -4,7 +4,7 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
-from poolbench.operators.rank_pool import peak_pool
+from poolbench.operators.torch_pooling import max_pool
 from poolbench.plugin import Geometry, Operator
 
 
@@ -31,4 +31,4 @@ class PyramidPool(nn.Module):
         self.geometries = [Geometry(output_size=level) for level in levels]
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.cat([peak_pool(x, geometry).flatten(1) for geometry in self.geometries], 1)[..., None, None]
+        return torch.cat([max_pool(x, geometry).flatten(1) for geometry in self.geometries], 1)[..., None, None]

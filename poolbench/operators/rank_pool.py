@@ -1,122 +1,101 @@
 """One module for max, avg, Avg-TopK, T-Max-Avg and alpha: each mixes a window's maximum with its top-K mean."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from poolbench.fast.kernels.formulas import Activation
-from poolbench.fast.kernels.pooling import KernelPlan, WindowRun
 from poolbench.operators.ranking import ranked
-from poolbench.plugin import Geometry, InputError
-from poolbench.plugin.window_pool import WindowPool
+from poolbench.operators.torch_pooling import avg_pool, max_pool
+from poolbench.plugin import Geometry, InputError, WindowPool, WindowRun, at_least_float32
 
 
 def default_k(values: int) -> int:
     return math.ceil(3 * values / 8)
 
 
+class MixValues(NamedTuple):
+    """A mix's numbers for windows of one size. Two mixes that are the same function have the same numbers."""
+
+    max_share: float
+    k: int
+    threshold: float
+    needed: int
+    """How many of a window's values must reach the threshold for the maximum to be taken alone."""
+
+
 @dataclass(frozen=True)
 class Mix:
-    """`peak`·Y₁ + (1 − `peak`)·mean(Y₁…Y_K), or Y₁ alone where the window reaches `threshold`."""
+    """With a window's values sorted as Y₁ ≥ Y₂ ≥ …, the result is `max_share`·Y₁ + (1 − `max_share`)·mean(Y₁…Y_K).
 
-    peak: float = 0.0
+    Where the window reaches `threshold`, it is Y₁ alone.
+    """
+
+    max_share: float = 0.0
     k: int | Literal["all", "default"] = "all"
     threshold: float = math.inf
     condition: Literal["max", "all"] = "max"
 
-    def row(self, height: int, width: int) -> tuple[float, int, float, int]:
-        """For a full window: peak, K, the threshold, and how many values must reach it.
-
-        Two mixes that are the same function have the same row.
-        """
+    def for_window(self, height: int, width: int) -> MixValues:
         values = height * width
         k = values if self.k == "all" else default_k(values) if self.k == "default" else self.k
         if k > values:
-            raise InputError(f"k = {k}, but a {height}×{width} window holds {values} value{'s' * (values > 1)}")
-        if k == 1 or self.peak == 1:
-            return 1.0, 1, math.inf, 1
-        return self.peak, k, self.threshold, k if self.condition == "all" else 1
+            noun = "value" if values == 1 else "values"
+            raise InputError(f"k = {k}, but a {height}×{width} window holds {values} {noun}")
+        if k == 1 or self.max_share == 1:
+            return MixValues(1.0, 1, math.inf, 1)
+        return MixValues(self.max_share, k, self.threshold, k if self.condition == "all" else 1)
+
+
+def mix_ranks(window: Tensor, max_share: Tensor, k: Tensor, threshold: Tensor, needed: Tensor) -> Tensor:
+    """Compute a `Mix` on N×C×h×w×n windows, giving N×C×h×w values.
+
+    The other arguments are the fields of `MixValues`, each one number or shaped C×1×1×1. A border window may hold
+    fewer than K values, and then all of them count.
+    """
+    k, needed = k.clamp(max=window.shape[-1]), needed.clamp(max=window.shape[-1])
+    values, rank = ranked(window)
+    max_share = torch.where((values >= threshold).sum(-1, keepdim=True) >= needed, 1, max_share)
+    top_share = (1 - max_share) / k
+    share = torch.where(rank < 1, max_share + top_share, torch.where(rank < k, top_share, 0))
+    # A value with no share is masked, not multiplied by 0, so that an infinite one does not give NaN.
+    return (share * torch.where(share > 0, values, 0)).sum(-1)
 
 
 class RankPool(WindowPool):
-    """Applies each of `mixes` to an equal share of the channels, so that one call serves a whole cohort."""
-
-    def __init__(self, geometry: Geometry, mixes: Sequence[Mix]) -> None:
+    def __init__(self, geometry: Geometry, mix: Mix) -> None:
         super().__init__(geometry)
-        self.mixes = tuple(mixes)
-        self._tables: dict[tuple[object, ...], Tensor] = {}
+        self.mix = mix
         if geometry.size:
-            self.rows(geometry.size, geometry.size)
+            mix.for_window(geometry.size, geometry.size)  # refuses a K that is too large
 
-    def rows(self, height: int, width: int) -> list[tuple[float, int, float, int]]:
-        return [mix.row(self.geometry.side(height), self.geometry.side(width)) for mix in self.mixes]
+    def mix_values(self, height: int, width: int) -> MixValues:
+        """For a map of this size."""
+        return self.mix.for_window(self.geometry.side(height), self.geometry.side(width))
 
-    def table_for(self, x: Tensor) -> Tensor:
-        """4×C. Kept, because making it would wait for the GPU at every step."""
-        key = (x.shape[1:], x.device, x.dtype)
-        if key in self._tables:
-            return self._tables[key]
-        rows = self.rows(*x.shape[2:])
-        table = torch.tensor(rows, dtype=torch.promote_types(x.dtype, torch.float32), device=x.device)
-        table = table.T[:, :, None].expand(-1, -1, x.shape[1] // len(rows)).reshape(4, -1).contiguous()
-        if not torch.compiler.is_compiling() and not torch.is_inference_mode_enabled():
-            self._tables[key] = table
-        return table
+    def alpha(self, height: int, width: int) -> float | None:
+        """α, if on a map of this size the mix is α·max + (1 − α)·avg, which torch's own layers compute."""
+        mix, values = self.mix_values(height, width), self.geometry.side(height) * self.geometry.side(width)
+        return mix.max_share if mix.threshold == math.inf and mix.k in (1, values) else None
 
     def weights_for(self, x: Tensor) -> dict[str, Tensor]:
-        return dict(zip(("peak", "k", "threshold", "needed"), self.table_for(x)[..., None, None, None], strict=True))
+        dtype, numbers = torch.promote_types(x.dtype, torch.float32), self.mix_values(*x.shape[2:])._asdict()
+        return {name: x.new_full([1], number, dtype=dtype) for name, number in numbers.items()}
 
     def reduce_region(self, window: Tensor, rows: WindowRun, columns: WindowRun, /, **weights: Tensor) -> Tensor:
-        """The definition."""
-        peak, k, threshold, needed = weights.values()
-        k, needed = k.clamp(max=window.shape[-1]), needed.clamp(max=window.shape[-1])
-        values, rank = ranked(window)
-        peak = torch.where((values >= threshold).sum(-1, keepdim=True) >= needed, 1, peak)
-        each = (1 - peak) / k
-        share = torch.where(rank < 1, peak + each, torch.where(rank < k, each, 0))
-        return (share * torch.where(share > 0, values, 0)).sum(-1).to(window.dtype)
+        return mix_ranks(window, **weights).to(window.dtype)
 
-    def job(self, x: Tensor, activation: Activation | None) -> KernelPlan | None:
-        """A kernel beats torch's own max and avg only if it also does the activation."""
-        return super().job(x, activation) if activation or self._plain_peak(x) not in (0, 1) else None
-
-    def plainly(self, x: Tensor) -> Tensor:
-        self.geometry.output(min(x.shape[2:]))
-        if (peak := self._plain_peak(x)) is None:
-            return super().plainly(x)
-        if peak in (0, 1):
-            return peak_pool(x, self.geometry) if peak else mean_pool(x, self.geometry)
-        return peak * peak_pool(x, self.geometry) + (1 - peak) * mean_pool(x, self.geometry)
-
-    def _plain_peak(self, x: Tensor) -> float | None:
-        """α, if every channel gets α·max + (1 − α)·avg."""
-        height, width = x.shape[2:]
-        rows, values = self.rows(height, width), self.geometry.side(height) * self.geometry.side(width)
-        peak, k, threshold, _ = rows[0]
-        return peak if rows == [rows[0]] * len(rows) and threshold == math.inf and k in (1, values) else None
+    def pool(self, x: Tensor) -> Tensor:
+        self.geometry.output(min(x.shape[2:]))  # refuses a map that is smaller than the window
+        alpha = self.alpha(*x.shape[2:])
+        if alpha is None:
+            return super().pool(x)
+        if alpha in (0, 1):
+            return max_pool(x, self.geometry) if alpha else avg_pool(x, self.geometry)
+        wide = at_least_float32(x)
+        return (alpha * max_pool(wide, self.geometry) + (1 - alpha) * avg_pool(wide, self.geometry)).to(x.dtype)
 
     def extra_repr(self) -> str:
-        return ", ".join(map(str, (*self.mixes, self.geometry)))
-
-
-def peak_pool(x: Tensor, geometry: Geometry) -> Tensor:
-    if geometry.size:
-        return F.max_pool2d(x, geometry.size, geometry.stride, geometry.padding, ceil_mode=geometry.ceil_mode)
-    # torch's fixed windows are a little faster alone, but four times slower in front of a flatten.
-    if x.is_cpu:  # on CUDA, torch's adaptive pooling has no deterministic backward
-        pooled: Tensor = F.adaptive_max_pool2d(x, geometry.output_size)
-        return pooled
-    return geometry.reduce(x, lambda window: window.max(-1).values)
-
-
-def mean_pool(x: Tensor, geometry: Geometry) -> Tensor:
-    if geometry.size:
-        return F.avg_pool2d(x, geometry.size, geometry.stride, geometry.padding, geometry.ceil_mode, False)
-    if x.is_cpu:
-        return F.adaptive_avg_pool2d(x, geometry.output_size)
-    return geometry.reduce(x, lambda window: window.mean(-1))
+        return f"{self.mix}, {self.geometry}"

@@ -6,8 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from poolbench.fast.kernels.launching import serves
-
 _MOST_COMPARED = 25
 """Up to this many values, comparing every pair is faster than sorting."""
 
@@ -26,7 +24,8 @@ def ranked(window: Tensor) -> tuple[Tensor, Tensor]:
 
 def _order(values: Tensor) -> Tensor:
     """On a CPU, NumPy's vectorised sort of whole numbers is ten times as fast as torch's stable sort."""
-    if not (values.is_cpu and values.dtype == torch.float32 and serves(values)):
+    is_traced = torch.compiler.is_compiling() or torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
+    if is_traced or not (type(values) is Tensor and values.is_cpu and values.dtype == torch.float32):
         return values.argsort(dim=-1, descending=True, stable=True)
     bits = (0 - values).nan_to_num_(-math.inf, math.inf, -math.inf).view(torch.int32).contiguous().numpy()
     keys = (bits ^ (bits >> 31 & 0x7FFFFFFF)).astype(np.int64)  # in the order of the floats

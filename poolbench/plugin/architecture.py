@@ -1,19 +1,22 @@
 """What an architecture's author writes: an ordinary module with a `Site` wherever it pools."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import Literal
 
+import torch
 from pydantic import Field
 from torch import Tensor, nn
 
 from poolbench.plugin.component import Component
 from poolbench.plugin.geometry import Geometry
+from poolbench.plugin.window_pool import at_least_float32
 
 HEAD = "head"
 
 
 class Site(nn.Module):
-    """A named pooling position. The engine puts an operator in it.
+    """A named pooling position. poolbench puts an operator in it.
 
     `default` is what pools here when the site is not swapped. The site before the classifier is named "head".
     """
@@ -36,8 +39,16 @@ class Site(nn.Module):
         self.geometry = Geometry(size, stride, padding, ceil_mode, output_size)
 
     def forward(self, x: Tensor) -> Tensor:
-        pooled: Tensor = self.operator(x)
-        return pooled
+        # Dropout lays its mask down in memory order. With one layout after every operator, all get the same masks.
+        return in_full_precision(self.operator, x).contiguous()
+
+
+def in_full_precision(operator: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Apply `operator`. Under mixed precision it computes in float32, and its result gets the type of `x`."""
+    if not (x.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(x.device.type)):
+        return operator(x)
+    with torch.autocast(x.device.type, enabled=False):
+        return operator(at_least_float32(x)).to(x.dtype)
 
 
 class Architecture(Component):

@@ -2,12 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from poolbench.errors import InputError
-from poolbench.fast.kernels.pooling import WindowRun
+
+
+class WindowRun(NamedTuple):
+    """Evenly spaced windows of one length along one axis."""
+
+    start: int
+    step: int
+    windows: int
+    length: int
+    skipped: int
+    """Positions at the start of each window that lie in the padding."""
 
 
 @dataclass(frozen=True)

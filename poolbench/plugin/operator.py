@@ -1,20 +1,16 @@
 """The two levels at which an operator is written."""
 
-import dis
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING, ClassVar, Self
 
 from torch import Tensor, nn
 
-from poolbench.fast.kernels.formulas import Activation
-from poolbench.fast.kernels.pooling import KernelPlan, WindowRun
 from poolbench.plugin.component import Component
-from poolbench.plugin.geometry import Geometry
+from poolbench.plugin.geometry import Geometry, WindowRun
 from poolbench.plugin.window_pool import WindowPool
 
 _MOST_REPORTED = 512
-_STORES = {"STORE_GLOBAL", "STORE_ATTR", "STORE_SUBSCR"}
 
 
 class Operator(Component):
@@ -32,6 +28,10 @@ class Operator(Component):
     @abstractmethod
     def build(self, channels: int, geometry: Geometry) -> nn.Module:
         """The module for one site. Raise `InputError` for a geometry that the operator does not have."""
+
+    def at_site(self, site: str) -> "Operator":
+        """The operator that pools at the swapped site of this name."""
+        return self
 
     def settled(self, values: int) -> Self:
         """A copy with the defaults filled in that depend on the number of values in a full window."""
@@ -68,36 +68,20 @@ class WindowOperator(Operator):
         return ReductionPool(self, channels, geometry)
 
 
-def _stores(function: object) -> bool:
-    """Whether it assigns to anything but its own variables."""
-    code = getattr(function, "__code__", None)
-    return code is not None and any(
-        each.opname in _STORES or (each.opname == "STORE_DEREF" and each.argval in code.co_freevars)
-        for each in dis.get_instructions(code)
-    )
-
-
 class ReductionPool(WindowPool):
-    """Applies a window reduction over a map."""
-
-    is_foreign = True
+    """The module of a `WindowOperator`."""
 
     def __init__(self, operator: WindowOperator, channels: int, geometry: Geometry) -> None:
         super().__init__(geometry)
         self.operator = operator
-        self.reduce, self.sample = operator.reduce, getattr(operator, "sample", operator.reduce)
-        self.may_keep_state = bool(operator.__pydantic_private__) or any(map(_stores, (self.reduce, self.sample)))
-        """A kernel or a CUDA graph would freeze it."""
         self.weights = nn.ParameterDict({name: start.clone() for name, start in operator.weights(channels).items()})
 
     def weights_for(self, x: Tensor) -> dict[str, Tensor]:
         return {name: self.weights[name] for name in self.weights}
 
-    def job(self, x: Tensor, activation: Activation | None) -> KernelPlan | None:
-        return None if self.may_keep_state else super().job(x, activation)
-
     def reduce_region(self, window: Tensor, rows: WindowRun, columns: WindowRun, /, **weights: Tensor) -> Tensor:
-        return (self.sample if self.training else self.reduce)(window, **weights)
+        reduce = getattr(self.operator, "sample", self.operator.reduce) if self.training else self.operator.reduce
+        return reduce(window, **weights)
 
     def extra_repr(self) -> str:
         return f"{self.operator!r}, {self.geometry}"

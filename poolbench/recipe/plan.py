@@ -4,7 +4,7 @@ import json
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from poolbench.plugin import Operator
 from poolbench.plugin.component import Component
 from poolbench.plugin.registry import Registry
 from poolbench.recipe.document import DEFAULT_BASELINES, Document, KeyPath, check_size
-from poolbench.recipe.sections import Setting, Study
+from poolbench.recipe.sections import Setting, Study, Training
 from poolbench.recipe.sweeps import Expander
 from poolbench.results.metrics import METRICS
 from poolbench.results.report import Role, flatten
@@ -22,25 +22,38 @@ from poolbench.results.report import Role, flatten
 _ROLES: dict[str, Role] = {"operators": "candidate", "baselines": "baseline"}
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Variant:
-    """An operator with its parameters."""
+    """What is compared within a setting. Two variants of a plan are the same if their labels and rates are."""
 
-    operator: Operator
+    operator: Operator = field(compare=False)
+    """With its parameters. `Operator.at_site` gives the one for each site."""
     label: str
     role: Role
     sweep: str | None
-    """Shared by the choices that come from one swept entry."""
+    """Shared by the variants that come from one swept item of the recipe."""
     where: str
+    """Its place in the recipe, for messages."""
+    learning_rate: float | None = None
+    """If None, the variant trains at the setting's rate."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Trial:
     setting_name: str
-    setting: Setting
+    setting: Setting = field(compare=False)
     variant: Variant
     seed: int
     fold: int | None
+
+    @property
+    def learning_rate(self) -> float:
+        return self.variant.learning_rate or self.setting.training.learning_rate
+
+    @property
+    def training(self) -> Training:
+        """The setting's training, at this trial's learning rate."""
+        return self.setting.training.model_copy(update={"learning_rate": self.learning_rate})
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
-from poolbench.errors import InputError, Problems
-from poolbench.plugin import Geometry, Operator
+from poolbench.errors import Problems
+from poolbench.plugin import Geometry
 from poolbench.plugin.component import canonical
 from poolbench.plugin.registry import Registration, Registry
 from poolbench.recipe.document import read
@@ -48,23 +46,3 @@ def geometry_of(
 ) -> Geometry:
     size = (0 if output_size else 2) if size is None else size
     return Geometry(size, stride or 0, padding, ceil_mode, output_size or 0)
-
-
-def create_operator(
-    name: str,
-    *,
-    channels: int = 1,
-    size: int | None = None,
-    stride: int | None = None,
-    padding: int = 0,
-    ceil_mode: bool = False,
-    output_size: int | None = None,
-    plugins: Sequence[str | Path] = (),
-    **params: Any,
-) -> nn.Module:
-    """An ordinary module that pools N×`channels`×H×W maps. Without `size` or `output_size`, windows are 2×2."""
-    registry = Registry(map(Path, plugins))
-    variants: list[Operator] = configure(registry, registry.find("operator", name), params)
-    if len(variants) > 1:
-        raise InputError(f"{name}: give one value for each parameter; lists sweep only in a recipe")
-    return variants[0].build(channels, geometry_of(size, stride, padding, ceil_mode, output_size))

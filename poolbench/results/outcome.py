@@ -59,3 +59,7 @@ class Outcome(Record):
     """The operator's trained values, by site and name."""
     preview: Preview | None = None
     """A report keeps one for each operator in a setting."""
+    fast_paths: dict[str, str | None] = {}
+    """For each fast path: null if it served, or else why it did not. A report keeps these with the operator."""
+    paths_given_up: dict[str, str] = {}
+    """The fast paths that failed during training, after which the trial started again, each with the reason."""

@@ -35,6 +35,8 @@ class OperatorRecord(Record):
     """Shared by the variants of one swept entry."""
     cost: float | None = None
     """Time alone at the swapped sites, forward and backward, as a ratio to torch's max pooling."""
+    fast_paths: dict[str, str | None] = {}
+    """For each fast path: null if it served in any of the operator's trials, or else why it did not."""
 
 
 class SettingRecord(Record):

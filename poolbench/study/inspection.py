@@ -1,43 +1,46 @@
-"""Builds a network once before any training, to learn its shapes, its size and whether it can be stacked."""
+"""Builds a network once before any training, to learn its shapes, its size and the fast paths that are open to it."""
 
 import math
 
 import torch
-from pydantic import BaseModel
-from torch import Tensor, nn
+from pydantic import BaseModel, ConfigDict
 
-from poolbench.errors import InputError, describe
-from poolbench.fast.buffered_model import Team, log_probabilities
+from poolbench.errors import InputError
+from poolbench.fast.compilation import sites_without_kernels
+from poolbench.fast.eligibility import examine
 from poolbench.files import digest
 from poolbench.network.assembly import Network, NetworkSpec, OperatorError, OperatorRefusal, SwappedSite, assemble
+from poolbench.network.counting import count_work
 from poolbench.operators.rank_pool import RankPool
-from poolbench.recipe.sections import Training
 from poolbench.training.cohort import WorkerContext
-from poolbench.training.trial_state import TrialState
 
 
 class NetworkInfo(BaseModel):
-    """What the plan needs to know of a network."""
+    """What a study needs to know of a network."""
+
+    model_config = ConfigDict(frozen=True)
 
     problem: str | None = None
     """Why the recipe is unusable."""
     about_operator: bool = False
+    """The problem lies with the operator, and not with the architecture."""
     fault: str | None = None
     """How the operator's own code failed."""
     swaps: list[SwappedSite] = []
     layers: list[str] = []
-    """Those that have a weight."""
+    """The names of the architecture's layers that have a weight."""
     values: int = 0
-    """Computed for one image."""
+    """In the outputs of all layers, for one image."""
     weights: int = 0
     multiply_adds: int = 0
-    unstackable: str | None = None
-    """Why its trials train one at a time."""
-    uncapturable: str | None = None
-    """Why its step cannot be a CUDA graph, as far as a CPU shows."""
+    """In one image's forward pass."""
+    ruled_out: dict[str, str] = {}
+    """The fast paths that its code rules out, each with the reason."""
+    has_shared_state: bool = False
+    """Its code keeps state in globals or classes, where other trials would see it."""
     function: str | None = None
-    """Equal for operators that are known to compute the same."""
-    pooled: int = 0
+    """Equal for operators that are known to compute the same function."""
+    pooled_without_kernel: int = 0
     """Values of one image that go through an operator that has no kernel."""
 
     @property
@@ -45,8 +48,13 @@ class NetworkInfo(BaseModel):
         """Equal for networks that can be stacked together."""
         return tuple(swap.after for swap in self.swaps)
 
+    @property
+    def retires_worker(self) -> bool:
+        """The inspection has left its mark on the shared state, so its process must train nothing."""
+        return self.has_shared_state
 
-def probe(spec: NetworkSpec, context: WorkerContext, for_gpu: bool = False) -> NetworkInfo:
+
+def inspect_network(spec: NetworkSpec, context: WorkerContext, for_gpu: bool = False) -> NetworkInfo:
     torch.set_num_threads(1)
     try:
         network = assemble(spec, seed=0)
@@ -54,64 +62,33 @@ def probe(spec: NetworkSpec, context: WorkerContext, for_gpu: bool = False) -> N
         return NetworkInfo(problem=str(error), about_operator=isinstance(error, OperatorRefusal))
     except OperatorError as error:
         return NetworkInfo(fault=str(error))
-    if not any(network.parameters()):
+    named = dict(network.model.named_parameters())
+    if not any(weight.requires_grad for weight in named.values()):
         return NetworkInfo(problem="it has no weights to train")
-    named = network.model.named_parameters()
-    outline = NetworkInfo(
+    layer_weights = set(map(id, network.parameters()[0]))
+    work, eligibility = count_work(network.model, torch.rand(2, *spec.shape)), examine(spec, for_gpu)
+    return NetworkInfo(
         swaps=network.swaps,
         layers=[
-            name.removesuffix(".weight") for name, _ in named if name.endswith(".weight") and "operator" not in name
+            name.removesuffix(".weight")
+            for name, weight in named.items()
+            if name.endswith(".weight") and id(weight) in layer_weights
         ],
-        weights=sum(weight.numel() for weight in network.model.parameters()),
+        values=work.values,
+        weights=sum(weight.numel() for weight in named.values()),
+        multiply_adds=work.multiply_adds,
+        ruled_out=eligibility.ruled_out,
+        has_shared_state=eligibility.has_shared_state,
         function=_function(network),
-        pooled=sum(math.prod(swap.before) for swap in network.without_kernels()),
+        pooled_without_kernel=sum(math.prod(swap.before) for swap in sites_without_kernels(network)),
     )
-    images = torch.rand(3, *spec.shape)
-    expected = _count(network.model, images, outline)
-    try:
-        _check_stacking(network, spec, images, expected)
-    except Exception as error:  # whatever tracing makes of a plugin's code, it can still train alone
-        outline.unstackable = describe(error).partition("\n")[0]
-    if for_gpu:
-        team = Team([TrialState(assemble(spec, seed=0), Training())], stackable=not outline.unstackable)
-        team.start_epoch(0)
-        outline.uncapturable = team.obstacle(images, torch.full((len(images), spec.classes), 1.0))
-    return outline
 
 
 def _function(network: Network) -> str | None:
-    rows = []
+    mixes = []
     for swap in network.swaps:
-        if not isinstance(module := network.operator_at(swap.site), RankPool):
+        module = network.module_at(swap.site)
+        if type(module) is not RankPool:
             return None
-        rows.append(module.rows(*swap.before[1:]))
-    return digest(rows)
-
-
-@torch.no_grad()
-def _count(model: nn.Module, images: Tensor, outline: NetworkInfo) -> Tensor:
-    def add(module: nn.Module, _: object, output: object) -> None:
-        if isinstance(output, Tensor) and not isinstance(module, nn.Sequential | nn.Dropout):
-            outline.values += output.numel() // len(images)
-            if isinstance(module, nn.Conv2d | nn.Linear):
-                outline.multiply_adds += output.numel() // len(images) * module.weight[0].numel()
-
-    hooks = [module.register_forward_hook(add) for module in model.modules() if not any(module.children())]
-    logits: Tensor = model(images)
-    for hook in hooks:
-        hook.remove()
-    return logits
-
-
-def _check_stacking(network: Network, spec: NetworkSpec, images: Tensor, logits: Tensor) -> None:
-    """Stack the network with a twin. Both must give what it gives alone, and draw the same random numbers."""
-    team = Team([TrialState(each, Training()) for each in (network, assemble(spec, seed=0))], stackable=True)
-    for member in team.members:
-        member.network.reseed()
-    if not torch.allclose(team.predict([images]), log_probabilities(logits), atol=1e-4, equal_nan=True):
-        raise ValueError("stacked, it computes something else")
-    team.set_training(True)
-    scores = team.scores(images)
-    scores.sum().backward()
-    if not torch.allclose(scores[0], scores[1], atol=1e-2, equal_nan=True):
-        raise ValueError("its random layers would differ between members")
+        mixes.append(list(map(str, module.mix_values(*swap.before[1:]))))
+    return digest(mixes)

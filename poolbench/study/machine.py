@@ -18,7 +18,7 @@ from poolbench.results.report import Environment
 from poolbench.study.dispatch import Dispatcher
 from poolbench.study.keys import engine_version
 from poolbench.study.options import Options
-from poolbench.study.preflight import Survey
+from poolbench.study.preflight import Preflight
 from poolbench.training import devices
 from poolbench.training.cohort import WorkerContext
 from poolbench.workers.cluster import Requirements
@@ -56,13 +56,13 @@ def machine_notes(options: Options, plan: Plan, chosen: Sequence[str]) -> list[s
     return notes
 
 
-def cluster_requirements(dispatcher: Dispatcher, plan: Plan, survey: Survey, device: str) -> Requirements:
+def cluster_requirements(dispatcher: Dispatcher, plan: Plan, preflight: Preflight, device: str) -> Requirements:
     packages = {origin.name: origin.version for origin in _origins(plan) if not origin.local}
     datasets, digests = {}, _code(plan.registry, list(packages))
-    for name in {data.digest: name for name, data in survey.data.items()}.values():
+    for name in {data.digest: name for name, data in preflight.data.items()}.values():
         dataset, title = plan.settings[name].dataset, f"the data for {name}"
         datasets[title] = dataset, plan.registry.registration_of(dataset).origin.source
-        digests[title] = survey.data[name].digest
+        digests[title] = preflight.data[name].digest
     inventory = dispatcher.job(partial(_inventory, list(packages), datasets), _READING_SECONDS)
     return Requirements(packages | {"torch": metadata.version("torch")}, inventory, digests, device)
 

@@ -13,6 +13,7 @@ class Options:
     scheduler: str | None = None
     fail_fast: bool = False
     dry_run: bool = False
+    plain: bool = False
 
     def __post_init__(self) -> None:
         if self.workers is not None and self.workers < 1:

@@ -1,9 +1,8 @@
 """Everything that can be known before training: the data, the splits and each network's shapes."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 from pydantic import BaseModel
@@ -11,16 +10,20 @@ from pydantic import BaseModel
 from poolbench.datasets import cache
 from poolbench.datasets.cache import Decoded
 from poolbench.datasets.splits import draw
-from poolbench.errors import InputError, suggestion
+from poolbench.errors import InputError, Problems
 from poolbench.files import digest
 from poolbench.network.assembly import NetworkSpec
-from poolbench.recipe.plan import Plan, Trial, Variant
+from poolbench.recipe.plan import Plan, Trial
 from poolbench.recipe.sections import Setting
 from poolbench.results.store import Store
 from poolbench.study.dispatch import START_SECONDS, Dispatcher
-from poolbench.study.inspection import NetworkInfo, probe
+from poolbench.study.inspection import NetworkInfo, inspect_network
 from poolbench.study.keys import StoreKeys, engine_version
+from poolbench.study.setting_checks import SettingChecks
 from poolbench.workers.process import JobFailure
+
+FINDINGS = "surveys"
+"""The store's name for what a preflight finds."""
 
 _MANY_IMAGES = 50_000
 """Over all trials and epochs."""
@@ -32,158 +35,97 @@ class Sizes(BaseModel):
     test: int
 
 
-@dataclass
-class Survey:
-    """By the name of a setting."""
+@dataclass(frozen=True)
+class Preflight:
+    """`data`, `sizes` and `networks` are by the name of a setting."""
 
-    data: dict[str, Decoded] = field(default_factory=dict)
-    sizes: dict[str, Sizes] = field(default_factory=dict)
-    outlines: dict[str, dict[Variant, NetworkInfo]] = field(default_factory=dict)
-    notes: dict[str, None] = field(default_factory=dict)
-    fresh: dict[str, BaseModel] = field(default_factory=dict)
-    """Findings that are not in the store yet."""
+    data: Mapping[str, Decoded]
+    sizes: Mapping[str, Sizes]
+    networks: Mapping[str, Mapping[str, NetworkInfo]]
+    """Within a setting, by the label of a variant."""
+    notes: Sequence[str]
+    new_findings: Mapping[str, BaseModel]
+    """Those that are not in the store yet, by key."""
 
-    def outline(self, trial: Trial) -> NetworkInfo:
-        return self.outlines[trial.setting_name][trial.variant]
+    def network(self, trial: Trial) -> NetworkInfo:
+        return self.networks[trial.setting_name][trial.variant.label]
 
 
-@dataclass
-class Surveyor:
-    """Problems go to the plan's document, so that they are reported together."""
+def run_preflight(
+    plan: Plan, keys: StoreKeys, store: Store, dispatcher: Dispatcher, say: Callable[[str], None], for_gpu: bool
+) -> Preflight:
+    """Raises one `InputError` with every problem that it finds, and with those that reading the recipe found."""
+    finder = _Finder(plan, keys, store, dispatcher)
+    data = finder.load_data(say)
+    sizes = finder.split(data)
+    networks = finder.inspect_networks(data, for_gpu)  # last, since its worker is starting meanwhile
+    notes = [f"{plan.settings[name].dataset.name}: {note}" for name, each in data.items() for note in each.notes]
+    for name in data:
+        notes += SettingChecks(plan, name, data[name], networks[name], finder.problems).run()
+    if problems := plan.document.problems.found | finder.problems.found:
+        raise InputError(*problems)
+    return Preflight(data, sizes, networks, list(dict.fromkeys(notes)), finder.new_findings)
 
-    plan: Plan
-    keys: StoreKeys
-    store: Store
-    dispatcher: Dispatcher
-    say: Callable[[str], None]
-    for_gpu: bool
-    found: Survey = field(default_factory=Survey)
 
-    def survey(self) -> Survey:
-        self._load_data()
-        usable = {name: setting for name, setting in self.plan.settings.items() if name in self.found.data}
-        splits: dict[str, Sizes] = {}
-        for name, setting in usable.items():
-            with self._at("split" if "split" in self.plan.document.values else "dataset"):
-                self.found.sizes[name] = self._split(setting, self.found.data[name], splits)
-        self._outline(usable)  # last, since its worker is starting meanwhile
-        for name, setting in usable.items():
-            self._check_names(name, setting)
-            self._check_networks(name, setting)
-        return self.found
+class _Finder:
+    """Takes each finding from the store, or else works it out."""
 
-    @property
-    def _width(self) -> int:
-        """No more workers than training can use."""
-        return len(self.plan.settings) * len(self.plan.study.seeds) * len(self.plan.variants)
+    def __init__(self, plan: Plan, keys: StoreKeys, store: Store, dispatcher: Dispatcher) -> None:
+        self._plan, self._keys, self._store, self._dispatcher = plan, keys, store, dispatcher
+        self._trials = len(plan.settings) * len(plan.study.seeds) * len(plan.variants)
+        self.problems, self.new_findings = Problems(), dict[str, BaseModel]()
 
-    def _at(self, *keys: str) -> AbstractContextManager[None]:
-        return self.plan.document.problems.at(self.plan.document.where(keys))
-
-    def _load_data(self) -> None:
-        loaded: dict[str, Decoded | None] = {}
-        for name, setting in self.plan.settings.items():
+    def load_data(self, say: Callable[[str], None]) -> dict[str, Decoded]:
+        """A setting whose data is unusable is left out."""
+        plan, loaded, data = self._plan, dict[str, Decoded | None](), {}
+        for name, setting in plan.settings.items():
             dataset = setting.dataset
             if (key := digest(dataset.entry())) not in loaded:
                 loaded[key] = None
-                with self.plan.document.problems.at(f"{self.plan.document.where(('dataset',))}: {dataset.name}"):
-                    source = self.plan.registry.registration_of(dataset).origin.source
-                    loaded[key] = decoded = cache.prepare(dataset, source, self.say)
-                    self.found.notes |= dict.fromkeys(f"{dataset.name}: {note}" for note in decoded.notes)
-            if data := loaded[key]:
-                self.found.data[name] = data
+                with self.problems.at(f"{plan.document.where(('dataset',))}: {dataset.name}"):
+                    loaded[key] = cache.prepare(dataset, plan.registry.registration_of(dataset).origin.source, say)
+            if decoded := loaded[key]:
+                data[name] = decoded
+        return data
 
-    def _split(self, setting: Setting, data: Decoded, known: dict[str, Sizes]) -> Sizes:
-        split, seed = setting.split, self.plan.study.seeds[0]
+    def split(self, data: Mapping[str, Decoded]) -> dict[str, Sizes]:
+        document, known, sizes = self._plan.document, dict[str, Sizes](), {}
+        for name in data:
+            with self.problems.at(document.where(("split" if "split" in document.values else "dataset",))):
+                sizes[name] = self._sizes(self._plan.settings[name], data[name], known)
+        return sizes
+
+    def _sizes(self, setting: Setting, data: Decoded, known: dict[str, Sizes]) -> Sizes:
+        split, seed = setting.split, self._plan.study.seeds[0]
         key = digest([engine_version(), data.digest, split.model_dump(), setting.validation, seed])
-        if not (sizes := known.get(key) or self.store.get("surveys", key, Sizes)):
-            # This study is new. If it is also long, its workers can start while the survey goes on.
-            if sum(data.counts) * setting.training.epochs * self._width > _MANY_IMAGES:
-                self.dispatcher.pool.widen(self._width)
+        if not (sizes := known.get(key) or self._store.get(FINDINGS, key, Sizes)):
+            # This study is new. If it is also long, its workers can start while the preflight goes on.
+            if sum(data.counts) * setting.training.epochs * self._trials > _MANY_IMAGES:
+                self._dispatcher.pool.widen(self._trials)
             parts = [draw(data, split, setting.validation, seed, fold) for fold in split.fold_numbers()]
-            sizes = self.found.fresh[key] = Sizes(**{part: len(own) for part, own in parts[0]._asdict().items()})
+            sizes = self.new_findings[key] = Sizes(**{part: len(own) for part, own in parts[0]._asdict().items()})
         known[key] = sizes
         return sizes
 
-    def _outline(self, settings: dict[str, Setting]) -> None:
+    def inspect_networks(self, data: Mapping[str, Decoded], for_gpu: bool) -> dict[str, dict[str, NetworkInfo]]:
         specs: dict[str, NetworkSpec] = {}
-        wanted: dict[str, dict[Variant, str]] = defaultdict(dict)
-        for name, setting in settings.items():
-            for variant in self.plan.variants:
-                spec = NetworkSpec.of(setting, variant.operator, self.found.data[name])
-                parts = map(self.keys.component, (setting.architecture, variant.operator))
-                key = digest([*parts, setting.pool, spec.shape, spec.classes, self.for_gpu])
-                wanted[name][variant] = key
-                specs[key] = spec
-        outlines = {key: outline for key in specs if (outline := self.store.get("surveys", key, NetworkInfo))}
-        waiting = deque(key for key in specs if key not in outlines)
-        results = self.dispatcher.results(
-            waiting,
-            lambda key: self.dispatcher.job(partial(probe, specs[key], for_gpu=self.for_gpu)),
-            width=self._width,
+        wanted: dict[str, dict[str, str]] = defaultdict(dict)
+        for name in data:
+            setting = self._plan.settings[name]
+            for variant in self._plan.variants:
+                spec = NetworkSpec.of(setting, variant.operator, data[name])
+                parts = map(self._keys.component, (setting.architecture, variant.operator))
+                key = digest([*parts, setting.pool, spec.shape, spec.classes, for_gpu])
+                wanted[name][variant.label], specs[key] = key, spec
+        found = {key: info for key in specs if (info := self._store.get(FINDINGS, key, NetworkInfo))}
+        results = self._dispatcher.results(
+            deque(key for key in specs if key not in found),
+            lambda key: self._dispatcher.job(partial(inspect_network, specs[key], for_gpu=for_gpu)),
+            width=self._trials,
             delay=START_SECONDS,
         )
         for key, result in results:
-            outlines[key] = NetworkInfo(fault=result.cause) if isinstance(result, JobFailure) else result
-            if not (outlines[key].fault or outlines[key].problem):
-                self.found.fresh[key] = outlines[key]
-        for name in settings:
-            self.found.outlines[name] = {variant: outlines[key] for variant, key in wanted[name].items()}
-
-    def _check_names(self, name: str, setting: Setting) -> None:
-        classes, training = self.found.data[name].classes, setting.training
-        weighted = training.class_weights if isinstance(training.class_weights, dict) else {}
-        named = [(("training", "class_weights"), "class", word, classes) for word in weighted]
-        if (positive := setting.evaluation.positive_class) is not None:
-            named.append((("evaluation", "positive_class"), "class", positive, classes))
-        layers = next((outline.layers for outline in self.found.outlines[name].values() if outline.layers), None)
-        if training.l2 and layers:
-            named.append((("training", "l2"), "layer", training.l2.layer, tuple(layers)))
-        for keys, kind, word, known in named:
-            with self._at(*keys):
-                if word not in known:
-                    raise InputError(f"no {kind} {word!r}: {suggestion(word, known)}")
-
-    def _check_networks(self, name: str, setting: Setting) -> None:
-        document, outlines = self.plan.document, self.found.outlines[name]
-        where = document.where(("pool" if "pool" in document.values else "architecture",))
-        if reason := _single_values(outlines):
-            document.problems.add(where, f"{setting.architecture.name}: {reason}")
-            return
-        for variant, outline in outlines.items():
-            if outline.problem and outline.about_operator:
-                document.problems.add(variant.where, f"{variant.operator.name}: {outline.problem}")
-            elif outline.problem:
-                document.problems.add(where, f"{setting.architecture.name}: {outline.problem}")
-            elif outline.unstackable:
-                self.found.notes[f"{setting.architecture.name} trains one trial at a time ({outline.unstackable})"] = (
-                    None
-                )
-            if outline.uncapturable:
-                self.found.notes[f"{variant.label} runs without a CUDA graph ({outline.uncapturable})"] = None
-        baselines = [variant for variant in outlines if variant.role == "baseline"]
-        for variant, outline in outlines.items():
-            if variant.role == "candidate" and outline.function:
-                same = [baseline.label for baseline in baselines if outlines[baseline].function == outline.function]
-                fact = f"{variant.label} is the same function as {' and '.join(same)} in {name}"
-                if same and len(same) == len(baselines):
-                    document.problems.add(
-                        variant.where, f"{fact}, so the comparison cannot differ: change or remove it"
-                    )
-                elif same:
-                    self.found.notes[fact] = None
-
-
-def _single_values(outlines: dict[Variant, NetworkInfo]) -> str | None:
-    """Why no operator can differ from another, if that is because no window holds a choice."""
-    swaps = next((outline.swaps for outline in outlines.values() if outline.swaps), None)
-    if len(outlines) < 2 or not swaps or any(s.geometry.side(extent) > 1 for s in swaps for extent in s.before[1:]):
-        return None
-    if any(not (each.operator.windowed or each.operator.name == "identity") for each in outlines):
-        return None
-    swap = swaps[0]
-    cause = f"output_size: {swap.geometry.output_size}" if swap.geometry.output_size else "size: 1"
-    return (
-        f"{cause} on the {swap.before[1]}×{swap.before[2]} map at {swap.site} makes every window one value, so all"
-        " operators are the same function and the comparison cannot differ: use a larger window, or swap other sites"
-    )
+            found[key] = NetworkInfo(fault=result.cause) if isinstance(result, JobFailure) else result
+            if not (found[key].fault or found[key].problem):
+                self.new_findings[key] = found[key]
+        return {name: {label: found[key] for label, key in wanted[name].items()} for name in data}

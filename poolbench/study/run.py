@@ -27,14 +27,16 @@ def run(
     workers: int | None = None,
     scheduler: str | None = None,
     fail_fast: bool = False,
+    plain: bool = False,
     quiet: bool = False,
 ) -> Report:
     """Run a recipe (a file, the name of a shipped one, or a mapping) and return its report.
 
     With `out`, also write `report.json` and `report.html` there. `overrides` maps dotted keys to values, as
     `--set` does. Unusable input raises `InputError`; a trial that fails is in the report, whose `ok` is then false.
+    With `plain`, each trial is trained alone by ordinary PyTorch.
     """
-    options = Options(device, workers, scheduler, fail_fast)
+    options = Options(device, workers, scheduler, fail_fast, plain=plain)
     return run_document(read(recipe, overrides), Path(out) if out else None, Path(store), options, Progress(quiet))[0]
 
 
@@ -51,9 +53,9 @@ def run_document(
         check_out(out)
     first = Worker()  # it imports torch while this process does
     try:
-        from poolbench.study.stages import conduct
+        from poolbench.study.stages import run_study
 
-        report = conduct(document, store, options, progress, first, _load_drawing if out else lambda: None)
+        report = run_study(document, store, options, progress, first, _load_drawing if out else lambda: None)
     except Interrupted as stop:
         if out:
             written = write_report(stop.report, out, store, progress.say)

@@ -1,128 +1,197 @@
-"""Gets every pending cohort trained and stored, and keeps a fault to the trial that caused it."""
+"""Gets trials trained and stored, a round at a time, and keeps a failure to the trial that caused it."""
 
+import shutil
 from collections import deque
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
-from poolbench.fast import compilation
-from poolbench.recipe.sections import Execution
+from poolbench.fast.fallback import SharedStateFound, train_cohorts
+from poolbench.fast.paths import COMPILE, GRAPH, PATHS
+from poolbench.files import digest
+from poolbench.recipe.plan import Plan, Trial
+from poolbench.render.blocks import counted
 from poolbench.render.progress import Progress
 from poolbench.results.outcome import Outcome
 from poolbench.results.store import Store
-from poolbench.study.cohorts import Assignment, convoys
+from poolbench.study.cohorts import CohortPlanner, side_by_side
 from poolbench.study.dispatch import START_SECONDS, Dispatcher
-from poolbench.training.cohort import Cohort, SaveOptions, WorkerContext
-from poolbench.training.loop import Trained, train
+from poolbench.study.keys import StoreKeys
+from poolbench.study.machine import Machine
+from poolbench.study.options import Options
+from poolbench.study.preflight import Preflight
+from poolbench.training.cohort import Cohort, SaveOptions
+from poolbench.training.loop import TrialResult
 from poolbench.workers.process import Job, JobFailure
 
 _COMPILE_SECONDS = 1800
 _SHORT_WORK = 1.5e10
 """Multiply-adds that one core trains in about the time that another worker takes to start."""
 
-Convoy = list[Assignment]
+
+class Workers(NamedTuple):
+    dispatcher: Dispatcher
+    machine: Machine
+    count: Callable[[], int]
+    """How many there are to share a round. A cluster may grow or shrink."""
 
 
-def _train_here(cohorts: list[Cohort], keepings: list[SaveOptions], context: WorkerContext) -> list[list[Trained]]:
-    """A cluster's worker checkpoints only if it can see the store."""
-    if (path := keepings[0].checkpoint) and not path.parents[1].is_dir():
-        keepings = [replace(keeping, checkpoint=None) for keeping in keepings]
-    return train(cohorts, keepings, context)
+class TrialRunner:
+    """A study asks it for any trials, as often as it likes. Workers and their kernels last from round to round."""
 
-
-@dataclass
-class Trainer:
-    store: Store
-    execution: Execution
-    device: str
-    outcomes: dict[str, Outcome] = field(default_factory=dict)
-    """By key: what was stored, and what has finished since."""
-
-    def recall(self, keys: Iterable[str]) -> None:
-        for key in keys:
-            usable = key not in self.outcomes and (self.store.weights(key).exists() or not self.execution.keep_weights)
-            if usable and (outcome := self.store.get("trials", key, Outcome)):
-                self.outcomes[key] = outcome
-
-    def pending(self, assignments: Iterable[Assignment]) -> list[Assignment]:
-        """Without the entrants that have an outcome."""
-        left = ((each, [e for e in each.cohort.entrants if e.key not in self.outcomes]) for each in assignments)
-        return [each.of(entrants) for each, entrants in left if entrants]
-
-    def train(
+    def __init__(
         self,
-        pending: list[Assignment],
-        workers: int | None,
-        dispatcher: Dispatcher,
+        plan: Plan,
+        preflight: Preflight,
+        keys: StoreKeys,
+        store: Store,
+        workers: Workers,
+        options: Options,
         progress: Progress,
-        fail_fast: bool,
     ) -> None:
-        """`workers` is how many share the convoys. With None, no cohort has company."""
-        assignments = [replace(each, cohort=replace(each.cohort, compile=self._compiles(each))) for each in pending]
-        waiting = deque(convoys(assignments, self.device, workers) if workers else ([each] for each in assignments))
+        self._preflight, self._keys, self._store, self._workers = preflight, keys, store, workers
+        self._options, self._progress, self._execution = options, progress, plan.study.execution
+        self._is_timed = plan.study.metric == "seconds"
+        self._setting_keys = {
+            name: keys.setting(setting, preflight.data[name], but_learning_rate=True)
+            for name, setting in plan.settings.items()
+        }
+        self._planner = CohortPlanner(plan, preflight, self._setting_keys, workers.machine, options.plain)
+        self._trial_keys: dict[Trial, str] = {}
+        self._outcomes: dict[str, Outcome] = {}
+        """By key: what was stored, and what has finished since."""
 
-        def job(convoy: Convoy) -> Job | None:
-            for assignment in [each for each in convoy if self._is_done(each.cohort)]:
-                progress.finish(assignment.cohort.key, assignment.work, len(assignment.cohort.entrants))
-                convoy.remove(assignment)
-            cohorts, execution = [each.cohort for each in convoy], self.execution
-            keepings = [
-                SaveOptions(self.store.checkpoint(each.key), execution.checkpoint_seconds, execution.keep_weights)
-                for each in cohorts
-            ]
-            patience = _COMPILE_SECONDS * any(each.compile for each in cohorts)
-            return dispatcher.job(partial(_train_here, cohorts, keepings), patience) if convoy else None
+    def key(self, trial: Trial) -> str:
+        """The trial's key in the store. A plain run checks the fast paths, so it never reuses their results."""
+        if trial not in self._trial_keys:
+            variant = self._keys.component(trial.variant.operator), trial.learning_rate
+            how = self._workers.machine.device, self._is_timed, self._options.plain
+            setting = self._setting_keys[trial.setting_name]
+            self._trial_keys[trial] = digest([setting, variant, trial.seed, trial.fold, how])
+        return self._trial_keys[trial]
 
-        def advance(convoy: Convoy, done: float) -> None:
-            for assignment in convoy:
-                progress.advance(assignment.cohort.key, done * assignment.work)
+    def known(self, trials: Iterable[Trial]) -> dict[Trial, Outcome]:
+        """The outcomes that need no training: those in the store, of this run, and of networks that cannot be built."""
+        keys = {trial: self.key(trial) for trial in trials}
+        self._recall(keys.values())
+        for trial, key in keys.items():
+            if fault := self._preflight.network(trial).fault:
+                self._outcomes[key] = Outcome(status="failed", error=fault)
+        return {trial: self._outcomes[key] for trial, key in keys.items() if key in self._outcomes}
 
-        delay = START_SECONDS * (sum(each.work for each in assignments) < _SHORT_WORK)
-        for convoy, result in dispatcher.results(waiting, job, advance, delay=delay):
-            if isinstance(result, JobFailure) and (retry := _retry(convoy, result)):
-                trials = sum(len(each.cohort.entrants) for each in convoy)
-                progress.say(f"A cohort of {trials} stopped, and is tried again {retry[0]}: {result.cause}")
-                for assignment in convoy:
-                    progress.finish(assignment.cohort.key, 0, 0)
-                waiting.extendleft([each] for each in reversed(retry[1]))
+    def run(self, trials: Iterable[Trial]) -> dict[Trial, Outcome]:
+        """Train the trials that have no outcome yet. Some are missing from the result only after `fail_fast`."""
+        keys = {trial: self.key(trial) for trial in trials}
+        known = self.known(keys)
+        if self._must_stop(known.values()):
+            return known
+        pending = [rest for cohort in self._planner.cohorts(keys) if (rest := self._unfinished(cohort)).trials]
+        if pending:
+            self._store.require_writable()
+        stored = len({keys[trial] for trial, outcome in known.items() if outcome.status == "ok"})
+        count, work = sum(len(cohort.trials) for cohort in pending), sum(cohort.work for cohort in pending)
+        with self._progress.showing(count, stored, work, self._workers.machine.device):
+            self._train(pending)
+        return self.known(keys)
+
+    def _recall(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            if key in self._outcomes or (self._execution.keep_weights and not self._store.weights(key).exists()):
                 continue
-            results = (
-                [[Trained(Outcome(status="failed", error=result.cause))]] if isinstance(result, JobFailure) else result
-            )
-            for assignment, own in zip(convoy, results, strict=True):
-                self._keep(assignment.cohort, own)
-                progress.finish(assignment.cohort.key, assignment.work, len(own))
-            if fail_fast and any(each.outcome.status != "ok" for own in results for each in own):
+            if outcome := self._store.get("trials", key, Outcome):
+                self._outcomes[key] = outcome
+
+    def _unfinished(self, cohort: Cohort) -> Cohort:
+        return cohort.of(key for key in cohort.trials if key not in self._outcomes)
+
+    def _must_stop(self, outcomes: Iterable[Outcome]) -> bool:
+        return self._options.fail_fast and any(outcome.status != "ok" for outcome in outcomes)
+
+    def _train(self, pending: list[Cohort]) -> None:
+        progress, (dispatcher, machine, workers) = self._progress, self._workers
+        jobs = [[cohort] for cohort in pending] if self._is_timed else side_by_side(pending, machine.device, workers())
+        waiting = deque(jobs)
+
+        def advance(cohorts: list[Cohort], done: float) -> None:
+            for cohort in cohorts:
+                progress.advance(cohort.key, done * cohort.work)
+
+        delay = START_SECONDS if sum(cohort.work for cohort in pending) < _SHORT_WORK else 0
+        for cohorts, result in dispatcher.results(waiting, self._job, advance, delay=delay):
+            if retry := _retry(cohorts, result):
+                trials = counted(sum(len(cohort.trials) for cohort in cohorts), "trial")
+                progress.say(f"A job of {trials} is tried again {retry.how}: {retry.cause}")
+                for cohort in cohorts:
+                    progress.finish(cohort.key, 0, 0)
+                waiting.extendleft([cohort] for cohort in reversed(retry.cohorts))
+                continue
+            if isinstance(result, JobFailure):
+                result = dict.fromkeys(cohorts[0].trials, TrialResult(Outcome(status="failed", error=result.cause)))
+            for cohort in cohorts:
+                self._keep(cohort, {key: result[key] for key in cohort.trials})
+                progress.finish(cohort.key, cohort.work, len(cohort.trials))
+            if self._must_stop(each.outcome for each in result.values()):
                 return
 
-    def _is_done(self, cohort: Cohort) -> bool:
-        keys = [entrant.key for entrant in cohort.entrants]
-        if self.store.has("trials", keys[0]):  # another run that shares the store may have got there first
-            self.recall(keys)
-        return all(key in self.outcomes for key in keys)
+    def _job(self, cohorts: list[Cohort]) -> Job | None:
+        """First takes out of `cohorts` those that another run on the same store has finished meanwhile."""
+        for cohort in [each for each in cohorts if self._store.has("trials", next(iter(each.trials)))]:
+            self._recall(cohort.trials)
+            if not self._unfinished(cohort).trials:
+                self._progress.finish(cohort.key, cohort.work, len(cohort.trials))
+                cohorts.remove(cohort)
+        if not cohorts:
+            return None
+        checkpoints = self._store.checkpoint(cohorts[0].key).parent
+        saving = SaveOptions(checkpoints, self._execution.checkpoint_seconds, self._execution.keep_weights)
+        compiles = any(COMPILE not in cohort.ruled_out for cohort in cohorts)
+        job = self._workers.dispatcher.job(partial(train_cohorts, cohorts, saving), _COMPILE_SECONDS if compiles else 0)
+        return replace(job, own_process=cohorts[0].own_process)
 
-    def _compiles(self, assignment: Assignment) -> bool:
-        wanted, pooled = self.execution.compile, [entrant.pooled for entrant in assignment.cohort.entrants]
-        pays = compilation.pays(assignment.multiply_adds, pooled, self.device) if wanted == "auto" else wanted
-        return pays and compilation.can_compile(self.device)
-
-    def _keep(self, cohort: Cohort, results: list[Trained]) -> None:
-        by_key = {entrant.key: result for entrant, result in zip(cohort.entrants, results, strict=True)}
-        for key, result in by_key.items():
+    def _keep(self, cohort: Cohort, results: Mapping[str, TrialResult]) -> None:
+        for key, result in results.items():
             if result.weights:
-                self.store.put_weights(key, result.weights)
-        self.store.put("trials", {key: each.outcome for key, each in by_key.items() if each.outcome.status == "ok"})
-        self.outcomes |= {key: result.outcome for key, result in by_key.items()}
-        if all(result.outcome.status != "failed" for result in results):
-            self.store.checkpoint(cohort.key).unlink(missing_ok=True)
+                self._store.put_weights(key, result.weights)
+        outcomes = {key: result.outcome for key, result in results.items()}
+        self._store.put("trials", {key: outcome for key, outcome in outcomes.items() if outcome.status == "ok"})
+        self._outcomes |= outcomes
+        if all(outcome.status != "failed" for outcome in outcomes.values()):
+            checkpoint = self._store.checkpoint(cohort.key)
+            checkpoint.unlink(missing_ok=True)
+            shutil.rmtree(checkpoint.with_suffix(""), ignore_errors=True)  # those of its trials that started again
 
 
-def _retry(convoy: Convoy, fault: JobFailure) -> tuple[str, list[Assignment]] | None:
-    """How to go on, and with what; None once the fault is known to be one trial's own."""
-    first, size = convoy[0], len(convoy[0].cohort.entrants)
-    if len(convoy) > 1:
-        return f"as {len(convoy)}", convoy
-    if fault.kind == "capture":
-        return "without a CUDA graph", [replace(first, cohort=replace(first.cohort, capture=False))]
-    pieces = first.divided(2 if fault.kind == "memory" else size)
-    return (f"as {len(pieces)}", pieces) if size > 1 else None
+class _Retry(NamedTuple):
+    cohorts: list[Cohort]
+    """Each is a job of its own."""
+    how: str
+    cause: str
+
+
+def _retry(cohorts: list[Cohort], result: object) -> _Retry | None:
+    """How to go on after a job without results. None if it has them, or if the failure is one trial's own."""
+    if isinstance(result, SharedStateFound):
+        parts = [part for cohort in cohorts for part in _isolated(cohort, result.reasons)]
+        return _Retry(parts, "in separate processes", next(iter(result.reasons.values())))
+    if not isinstance(result, JobFailure):
+        return None
+    if len(cohorts) > 1:
+        return _Retry(cohorts, f"as {len(cohorts)} jobs", result.cause)
+    cohort, size = cohorts[0], len(cohorts[0].trials)
+    if result.kind == "capture" and GRAPH not in cohort.ruled_out:
+        without_graph = cohort.without([GRAPH], f"capturing it failed ({result.cause})")
+        return _Retry([without_graph], "without a CUDA graph", result.cause)
+    if size > 1:
+        parts = cohort.divided(2 if result.kind == "memory" else size)
+        return _Retry(parts, f"as {len(parts)} jobs", result.cause)
+    if result.kind == "died" and cohort.ruled_out.keys() < set(PATHS):  # a kernel may have crashed it
+        return _Retry([cohort.without(PATHS, f"with it, {result.cause}")], "with ordinary PyTorch", result.cause)
+    return None
+
+
+def _isolated(cohort: Cohort, reasons: Mapping[str, str]) -> list[Cohort]:
+    """A cohort with its own process for each trial that `reasons` names, and one cohort of the rest."""
+    rest = cohort.of(key for key in cohort.trials if key not in reasons)
+    alone = [cohort.of([key]).without(PATHS, reasons[key]) for key in cohort.trials if key in reasons]
+    return [*(replace(each, own_process=True) for each in alone), *([rest] if rest.trials else [])]

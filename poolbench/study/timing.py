@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from poolbench.fast.kernels.shortcut import add_kernels
 from poolbench.network.assembly import SwappedSite
-from poolbench.operators.rank_pool import peak_pool
+from poolbench.operators.torch_pooling import max_pool
 from poolbench.plugin import Geometry, Operator
 from poolbench.training.cohort import WorkerContext
 
@@ -45,9 +46,9 @@ def measure(
     torch.set_num_threads(1)
     x = torch.randn(*shape, generator=torch.Generator().manual_seed(0)).tanh()
     x = x.to(device, memory_format=torch.channels_last).requires_grad_()
-    module = operator.build(shape[1], geometry).to(device)
+    module = add_kernels(operator.model_copy(deep=True).build(shape[1], geometry).to(device))
     weights = [weight for weight in module.parameters() if weight.requires_grad]
-    passes = [both_ways(module, x, weights), both_ways(partial(peak_pool, geometry=geometry), x, [])]
+    passes = [both_ways(module, x, weights), both_ways(partial(max_pool, geometry=geometry), x, [])]
     best, rounds, deadline = [math.inf, math.inf], 0, time.perf_counter() + patience
     while rounds < _ROUNDS or time.perf_counter() < deadline:
         best = [min(seconds, seconds_of(run, device)) for seconds, run in zip(best, passes, strict=True)]
@@ -61,7 +62,8 @@ def cost(operator: Operator, swaps: Sequence[SwappedSite], batch_size: int, cont
     speeds = []
     for swap in swaps:
         images = max(min(batch_size, _COST_VALUES // math.prod(swap.before)), 2)
-        speeds.append(measure(operator, swap.geometry, (images, *swap.before), context.device, patience=0.02))
+        shape = images, *swap.before
+        speeds.append(measure(operator.at_site(swap.site), swap.geometry, shape, context.device, patience=0.02))
     return Speed(seconds=sum(each.seconds for each in speeds), max_seconds=sum(each.max_seconds for each in speeds))
 
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -12,24 +13,36 @@ from poolbench.datasets.splits import Indices, draw
 from poolbench.network.random_streams import generator
 from poolbench.recipe.sections import Setting
 from poolbench.training.augment import DRAWS, augment, fit, translate
+from poolbench.training.trial_state import training_dtype
 
 _CHUNK_VALUES = 2**20
 """Images are gathered, converted and augmented this many values at a time, rather than batch by batch."""
 _STATISTICS_VALUES = 2**28
 _EVALUATION_VALUES = 2**17
 _GPU_SCALE = 16
+"""How many times larger chunks and evaluation batches are on a GPU."""
+
+_copies = WeakValueDictionary[tuple[str, torch.device], Tensor]()
+
+
+def _images_on(data: Decoded, device: torch.device) -> Tensor:
+    """All images: on a GPU if they fit in half its free memory, as one copy for the cohorts that share it."""
+    if (images := _copies.get((data.digest, device))) is not None:
+        return images
+    with warnings.catch_warnings(action="ignore"):  # torch warns that the array is read-only
+        images = torch.from_numpy(data.images())
+    if device.type == "cuda" and images.nbytes < torch.cuda.mem_get_info(device)[0] / 2:
+        images = _copies[data.digest, device] = images.to(device)
+    return images
 
 
 class Batches:
     def __init__(self, setting: Setting, data: Decoded, seed: int, fold: int | None, device: torch.device) -> None:
         self._setting, self._stream, self._device = setting, (seed, fold), device
-        self.dtype = torch.float64 if setting.training.precision == "float64" else torch.float32
+        self.dtype = training_dtype(setting.training)
         self.parts = draw(data, setting.split, setting.validation, seed, fold)
         self.labels = torch.from_numpy(data.labels()[0]).to(device)
-        with warnings.catch_warnings(action="ignore"):  # that the array is read-only
-            self._images = torch.from_numpy(data.images())
-        if device.type == "cuda" and self._images.nbytes < torch.cuda.mem_get_info(device)[0] / 2:
-            self._images = self._images.to(device)
+        self._images = _images_on(data, device)
         size, batch = setting.architecture.input_size, setting.training.batch_size
         values = data.shape[2] * max((size or 0) ** 2, data.shape[0] * data.shape[1])
         scale = _GPU_SCALE if device.type == "cuda" else 1
@@ -41,6 +54,8 @@ class Batches:
         # BatchNorm cannot train on one image, so a lone last image joins the batch before it.
         self._lone = int(count % batch == 1 and count > batch)
         self.steps = -(-count // batch) - self._lone
+        self.full_steps = count // batch - self._lone
+        """The first steps of an epoch, whose batches have exactly the recipe's size."""
 
     def training(self, epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Images, and N×K targets: each image's weight in the loss, at its class or smoothed over all."""

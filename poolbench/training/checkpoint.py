@@ -3,6 +3,7 @@
 import io
 import sys
 import zipfile
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,45 +13,66 @@ import torch
 from torch import Tensor
 
 from poolbench.files import replacing
+from poolbench.network.saved_state import NotPlainData
 from poolbench.training.trial_state import TrainingState, TrialState
 
+_OPTIMIZER = "optimizer:"
 
-def save(path: Path, members: Sequence[TrialState]) -> None:
+
+def save(path: Path, trials: Sequence[TrialState]) -> None:
+    """Nothing is written if a trial holds state that arrays cannot. After a kill, such a trial starts again."""
     arrays: dict[str, Any] = {}
-    for number, member in enumerate(members):
-        arrays[f"{number}/course/json"] = np.frombuffer(member.course.model_dump_json().encode(), np.uint8)
-        for part, tensors in (("state", member.state()), ("best", member.best), ("moments", member.moments)):
-            arrays |= {f"{number}/{part}/{name}": tensor.cpu().numpy() for name, tensor in tensors.items()}
+    for number, trial in enumerate(trials):
+        progress = torch.frombuffer(bytearray(trial.progress.model_dump_json().encode()), dtype=torch.uint8)
+        try:
+            network = trial.network.tensors() | trial.python_state.save()
+        except NotPlainData:
+            return
+        parts = {"progress": {"json": progress}, "network": network, "best": trial.best}
+        parts |= {_OPTIMIZER + name: state for name, state in trial.optimizer_state.items()}
+        for part, tensors in parts.items():
+            if any(tensor.dtype == torch.bfloat16 for tensor in tensors.values()):  # NumPy has no such type
+                return
+            arrays |= {f"{number}|{part}|{name}": tensor.cpu().numpy() for name, tensor in tensors.items()}
     with replacing(path) as file:
         np.savez(file, **arrays)
 
 
-def restore(path: Path, members: Sequence[TrialState], device: torch.device) -> None:
+def restore(path: Path, trials: Sequence[TrialState]) -> None:
     """Continue from the checkpoint, if there is a whole one."""
-    saved: list[dict[str, dict[str, Tensor]]] = [
-        {"course": {}, "state": {}, "best": {}, "moments": {}} for _ in members
-    ]
+    saved = [defaultdict[str, dict[str, Tensor]](dict) for _ in trials]
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             for key in archive:
-                number, part, name = key.split("/", 2)
-                saved[int(number)][part][name] = torch.from_numpy(archive[key]).to(device)
-        courses = [
-            TrainingState.model_validate_json(parts["course"]["json"].cpu().numpy().tobytes()) for parts in saved
-        ]
+                number, part, name = key.split("|", 2)
+                saved[int(number)][part][name] = torch.from_numpy(archive[key]).to(trials[0].device)
+        texts = [parts["progress"]["json"].cpu().numpy().tobytes() for parts in saved]
+        progresses = list(map(TrainingState.model_validate_json, texts))
     except FileNotFoundError:
         return
     except (OSError, ValueError, EOFError, LookupError, zipfile.BadZipFile):
         print(f"{path} is damaged: its trials start again", file=sys.stderr)
         return
-    for member, parts, course in zip(members, saved, courses, strict=True):
-        member.load(parts["state"])
-        member.course, member.best, member.moments = course, parts["best"], parts["moments"]
+    for trial, parts, progress in zip(trials, saved, progresses, strict=True):
+        trial.load(parts["network"])
+        trial.progress, trial.best = progress, parts["best"]
+        weights = dict(trial.network.model.named_parameters())
+        for name in (part.removeprefix(_OPTIMIZER) for part in parts if part.startswith(_OPTIMIZER)):
+            state = parts[_OPTIMIZER + name]
+            trial.optimizer_state[name] = {key: _laid_out_as(weights.get(name), each) for key, each in state.items()}
 
 
-def weights_archive(member: TrialState) -> bytes:
+def _laid_out_as(weight: Tensor | None, moment: Tensor) -> Tensor:
+    """Fused optimisers pair a weight with its moments by their places in memory."""
+    return moment if weight is None or weight.shape != moment.shape else torch.empty_like(weight.data).copy_(moment)
+
+
+def weights_archive(trial: TrialState) -> bytes:
     """The network's `state_dict` as an .npz file."""
-    arrays: dict[str, Any] = {name: tensor.contiguous().cpu().numpy() for name, tensor in member.state().items()}
+    state = trial.network.model.state_dict()
+    arrays: dict[str, Any] = {
+        name: value.contiguous().cpu().numpy() for name, value in state.items() if isinstance(value, Tensor)
+    }
     file = io.BytesIO()
     np.savez(file, **arrays)
     return file.getvalue()

@@ -1,59 +1,76 @@
 """The unit of work: trials that read the same batches, and so can be trained together."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
 from poolbench.datasets.cache import Decoded
 from poolbench.files import digest
-from poolbench.plugin import Operator
+from poolbench.recipe.plan import Trial
 from poolbench.recipe.sections import Execution, Setting
-
-
-class Entrant(NamedTuple):
-    key: str
-    """The trial's key in the store."""
-    operator: Operator
-    learning_rate: float
-    pooled: float = 0
-    """Values that the operator's own code pools over the whole training."""
 
 
 @dataclass(frozen=True)
 class Cohort:
-    setting: Setting
-    """Common to the entrants, but for the learning rate."""
+    trials: Mapping[str, Trial]
+    """By their keys in the store. They share a seed, a fold, and a setting but for its learning rate."""
     data: Decoded
-    seed: int
-    fold: int | None
-    entrants: tuple[Entrant, ...]
-    stackable: bool = True
-    compile: bool = False
-    capture: bool = True
-    """On a GPU."""
+    ruled_out: Mapping[str, str] = field(default_factory=dict)
+    """The fast paths that these trials must not take, each with the reason."""
+    own_process: bool = False
+    """The trial's code keeps state in globals or classes, so it needs a process that has run nothing else."""
     threads: int = 1
+    multiply_adds: float = 1
+    """In the forward passes of one trial's whole training. This and `values` serve only to schedule the work."""
+    values: float = 1
+    """In the maps and weights of one trial's step."""
 
     @property
     def key(self) -> str:
-        return digest([entrant.key for entrant in self.entrants])
+        """Names the cohort's checkpoint, whose optimiser state is laid out by the paths that wrote it."""
+        return digest([list(self.trials), sorted(self.ruled_out), self.own_process])
+
+    @property
+    def first(self) -> Trial:
+        return next(iter(self.trials.values()))
+
+    @property
+    def setting(self) -> Setting:
+        return self.first.setting
+
+    @property
+    def work(self) -> float:
+        return self.multiply_adds * len(self.trials)
+
+    def of(self, keys: Iterable[str]) -> "Cohort":
+        """The cohort of only these trials."""
+        return replace(self, trials={key: self.trials[key] for key in keys})
+
+    def divided(self, pieces: int) -> list["Cohort"]:
+        keys, pieces = list(self.trials), min(pieces, len(self.trials))
+        return [self.of(keys[len(keys) * each // pieces : len(keys) * (each + 1) // pieces]) for each in range(pieces)]
+
+    def without(self, paths: Iterable[str], reason: str) -> "Cohort":
+        """A path that is already ruled out keeps its first reason."""
+        return replace(self, ruled_out={**dict.fromkeys(paths, reason), **self.ruled_out})
 
 
 @dataclass(frozen=True)
 class SaveOptions:
     """What a training saves."""
 
-    checkpoint: Path | None = None
+    checkpoints: Path | None = None
+    """The folder for checkpoints, if any are to be written."""
     checkpoint_seconds: float = Execution().checkpoint_seconds
     weights: bool = False
 
 
 @dataclass(frozen=True)
 class WorkerContext:
-    """What a worker gives each task."""
+    """What a worker gives each job."""
 
     device: torch.device
     tick: Callable[[float], None] = lambda done: None
-    """Call it often with the share of the task that is done. A task that stops calling counts as hung."""
+    """Call it often with the share of the job that is done. A job that stops calling it counts as hung."""

@@ -1,129 +1,118 @@
 """The one training loop."""
 
-import sys
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from poolbench.fast.buffered_model import Team
-from poolbench.fast.cuda import capture
-from poolbench.fast.cuda.interleave import interleave
-from poolbench.network.assembly import NetworkSpec, assemble
 from poolbench.results.outcome import Outcome
 from poolbench.training import checkpoint
 from poolbench.training.batches import Batches
-from poolbench.training.cohort import Cohort, Entrant, SaveOptions, WorkerContext
+from poolbench.training.cohort import Cohort, SaveOptions, WorkerContext
+from poolbench.training.cohort_model import CohortModel
 from poolbench.training.scoring import score
 from poolbench.training.trial_state import TrialState
 
 _TALLY_STEPS = 64
+"""Scores are summed this many steps at a time, which is cheaper than after each."""
 _TURN_STEPS = 16
+"""The loop pauses after this many steps, so that other cohorts on the same GPU can hand it work too."""
+
+MakeModel = Callable[[list[TrialState], Batches], CohortModel]
 _Figures = dict[str, list[float]]
 
 
-class Trained(NamedTuple):
+class TrialResult(NamedTuple):
     outcome: Outcome
     weights: bytes | None = None
 
 
-def train(cohorts: Sequence[Cohort], keepings: Sequence[SaveOptions], context: WorkerContext) -> list[list[Trained]]:
-    """Train and test the trials of some cohorts, side by side. No cohort's numbers depend on its company."""
-    trainings = [_train(*pair, context, len(cohorts)) for pair in zip(cohorts, keepings, strict=True)]
-    return interleave(trainings, context.device)
-
-
-def _train(
-    cohort: Cohort, keeping: SaveOptions, context: WorkerContext, company: int
-) -> Generator[None, None, list[Trained]]:
+def train(
+    cohort: Cohort, make_model: MakeModel, options: SaveOptions, context: WorkerContext
+) -> Generator[None, None, dict[str, TrialResult]]:
+    """Train and test a cohort's trials. The generator's value is each trial's result, by key."""
     torch.set_num_threads(cohort.threads)
-    feed = Batches(cohort.setting, cohort.data, cohort.seed, cohort.fold, context.device)
-    members = [enlist(cohort, entrant, context.device, feed.dtype) for entrant in cohort.entrants]
-    if keeping.checkpoint:
-        checkpoint.restore(keeping.checkpoint, members, context.device)
-    team, saved, epochs = None, time.monotonic(), cohort.setting.training.epochs
+    seed, fold, epochs = cohort.first.seed, cohort.first.fold, cohort.setting.training.epochs
+    batches = Batches(cohort.setting, cohort.data, seed, fold, context.device)
+    trials = [TrialState.start(key, trial, cohort.data, context.device) for key, trial in cohort.trials.items()]
+    path = options.checkpoints and options.checkpoints / f"{cohort.key}.npz"
+    if path:
+        checkpoint.restore(path, trials)
+    model: CohortModel | None = None
+    last_saved = time.monotonic()
 
-    while running := [member for member in members if member.is_running]:
-        if team is None or team.members != running:
-            team = _team(running, cohort, feed, context.device)
-        epoch, started = len(running[0].course.history), time.monotonic()
-        team.reseed(cohort.seed, cohort.fold, epoch)
-        figures = yield from _epoch(team, feed, epoch, lambda done: context.tick(done / epochs))
-        now = time.monotonic()
-        for number, member in enumerate(running):
-            member.course.seconds += (now - started) / len(running) / company
-            member.end_epoch({name: values[number] for name, values in figures.items()})
-        if keeping.checkpoint and (now - saved) + (now - started) >= keeping.checkpoint_seconds:
-            checkpoint.save(keeping.checkpoint, members)
-            saved = now
+    def model_of(wanted: list[TrialState]) -> CohortModel:
+        if model and model.trials == wanted:
+            return model
+        if model:
+            model.close()
+        return make_model(wanted, batches)
 
-    outcomes: dict[TrialState, Outcome] = {}
-    if finished := [member for member in members if not member.course.diverged]:
-        tested = [member.restore_best() for member in finished]
-        team = team if team and team.members == finished else Team(finished, cohort.stackable)
-        team.reseed(cohort.seed, cohort.fold, "test")
-        operators = [e.operator for e, member in zip(cohort.entrants, members, strict=True) if member in finished]
-        for member, epoch, outcome in zip(finished, tested, score(team, operators, feed, cohort, context), strict=True):
-            outcomes[member] = outcome.model_copy(update={"history": member.course.history, "tested_epoch": epoch})
-    return [
-        Trained(outcomes[member], checkpoint.weights_archive(member) if keeping.weights else None)
-        if member in outcomes
-        else Trained(_diverged(member))
-        for member in members
-    ]
+    try:
+        while running := [trial for trial in trials if trial.is_running]:
+            model, epoch = model_of(running), len(running[0].progress.history)
+            model.start_epoch(epoch * batches.steps)
+            model.reseed(seed, fold, epoch)
+            started = time.monotonic()
+            figures = yield from _train_epoch(model, batches, epoch, lambda done: context.tick(done / epochs))
+            now = time.monotonic()
+            for number, trial in enumerate(running):
+                trial.progress.seconds += (now - started) / len(running)
+                trial.end_epoch({name: values[number] for name, values in figures.items()})
+            if path and (now - last_saved) + (now - started) >= options.checkpoint_seconds:
+                checkpoint.save(path, trials)
+                last_saved = now
 
-
-def enlist(cohort: Cohort, entrant: Entrant, device: torch.device, dtype: torch.dtype) -> TrialState:
-    network = assemble(NetworkSpec.of(cohort.setting, entrant.operator, cohort.data), cohort.seed)
-    network.model.to(device, dtype)
-    return TrialState(network, cohort.setting.training.model_copy(update={"learning_rate": entrant.learning_rate}))
-
-
-def _team(members: list[TrialState], cohort: Cohort, feed: Batches, device: torch.device) -> Team:
-    team = Team(members, cohort.stackable, cohort.compile)
-    if cohort.capture and capture.can_capture(device):
-        team.start_epoch(0)
-        images, targets = next(feed.training(0))
-        if len(images) == cohort.setting.training.batch_size and (reason := team.capture((images, targets))):
-            names = ", ".join(sorted({entrant.operator.name for entrant in cohort.entrants}))
-            print(f"The cohort of {names} runs without a CUDA graph: {reason}", file=sys.stderr)
-    return team
+        results = {trial: TrialResult(_diverged(trial)) for trial in trials if trial.progress.diverged}
+        if finished := [trial for trial in trials if trial not in results]:
+            tested_epochs = [trial.restore_best() for trial in finished]
+            model = model_of(finished)
+            model.reseed(seed, fold, "test")
+            outcomes = score(model, batches, cohort, context)
+            for trial, epoch, outcome in zip(finished, tested_epochs, outcomes, strict=True):
+                course = {"history": trial.progress.history, "fast_paths": trial.progress.fast_paths}
+                outcome = outcome.model_copy(update={**course, "tested_epoch": epoch})
+                results[trial] = TrialResult(outcome, checkpoint.weights_archive(trial) if options.weights else None)
+    finally:
+        if model:
+            model.close()
+    return {trial.key: results[trial] for trial in trials}
 
 
-def _epoch(team: Team, feed: Batches, epoch: int, tick: Callable[[float], None]) -> Generator[None, None, _Figures]:
-    """Train for one epoch and validate. Returns each figure for each member."""
-    team.start_epoch(epoch * feed.steps)
+def _train_epoch(
+    model: CohortModel, batches: Batches, epoch: int, tick: Callable[[float], None]
+) -> Generator[None, None, _Figures]:
+    """Train for one epoch and validate. Returns each figure for each trial."""
     totals, scores, targets = [], [], []
-    for step, (images, target) in enumerate(feed.training(epoch), 1):
-        if team.members[0].training.schedule == "one-cycle":
-            team.set_rates((step - 0.5) / feed.steps)
-        scores.append(team.step(images, target))
+    for step, (images, target) in enumerate(batches.training(epoch), 1):
+        if model.training.schedule == "one-cycle":
+            model.set_rates((step - 0.5) / batches.steps)
+        scores.append(model.step(images, target))
         targets.append(target)
-        if step % _TALLY_STEPS == 0 or step == feed.steps:
+        if step % _TALLY_STEPS == 0 or step == batches.steps:
             totals.append(_tally(torch.cat(scores, 1), torch.cat(targets).argmax(1)))
             scores, targets = [], []
-        tick(epoch + step / feed.steps)
-        if step % _TURN_STEPS == 0 or step == feed.steps:
+        tick(epoch + step / batches.steps)
+        if step % _TURN_STEPS == 0 or step == batches.steps:
             yield
-    loss, accuracy = (torch.stack(totals).sum(0) / len(feed.parts.train)).tolist()
+    loss, accuracy = (torch.stack(totals).sum(0) / len(batches.parts.train)).tolist()
     figures = {"train_loss": loss, "train_accuracy": accuracy}
-    if count := len(feed.parts.validation):
-        held_out = team.predict(feed.evaluation(feed.parts.validation), lambda: tick(epoch + 1))
-        loss, accuracy = (_tally(held_out, feed.labels[feed.parts.validation]) / count).tolist()
+    if count := len(batches.parts.validation):
+        held_out = model.predict(batches.evaluation(batches.parts.validation), lambda: tick(epoch + 1))
+        loss, accuracy = (_tally(held_out, batches.labels[batches.parts.validation]) / count).tolist()
         figures |= {"validation_loss": loss, "validation_accuracy": accuracy}
     return figures
 
 
 def _tally(scores: Tensor, labels: Tensor) -> Tensor:
-    """2×M: the summed loss, and the number of right answers."""
+    """From M×N×K log-probabilities, a 2×M tensor: each trial's summed loss, and its number of right answers."""
     loss = -scores.gather(2, labels.expand(len(scores), -1)[..., None]).sum((1, 2), dtype=torch.float64)
     return torch.stack([loss, (scores.argmax(2) == labels).sum(1)])
 
 
-def _diverged(member: TrialState) -> Outcome:
-    history = member.course.history
-    return Outcome(
-        status="diverged", error=f"the loss became NaN or infinite in epoch {len(history) + 1}", history=history
-    )
+def _diverged(trial: TrialState) -> Outcome:
+    history = trial.progress.history
+    error = f"the loss became NaN or infinite in epoch {len(history) + 1}"
+    return Outcome(status="diverged", error=error, history=history)

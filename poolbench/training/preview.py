@@ -8,7 +8,6 @@ from PIL import Image
 from torch import Tensor
 
 from poolbench.network.assembly import Network
-from poolbench.plugin import Operator
 from poolbench.results.outcome import Preview
 from poolbench.training.batches import Batches
 
@@ -16,17 +15,18 @@ _LARGEST = 64
 
 
 @torch.no_grad()
-def preview(network: Network, operator: Operator, feed: Batches, public: bool) -> Preview | None:
+def preview(network: Network, batches: Batches, public: bool) -> Preview | None:
     """Reports get passed around, so a drawn pattern stands in for images that are not public."""
-    image = feed.pixels(torch.from_numpy(feed.parts.test[:1]))
+    image = batches.pixels(torch.from_numpy(batches.parts.test[:1]))
     if not public:
         image = _pattern(*image.shape[2:]).to(image).expand_as(image)
     swap, seen = network.swaps[0], list[Tensor]()
     site = network.sites()[swap.site]
     hook = site.register_forward_hook(lambda _, inputs, output: seen.extend([inputs[0][0].clone(), output[0].clone()]))
     try:
-        network.model(feed.normalize(image).contiguous())
+        network.model(batches.normalize(image).clone(memory_format=torch.contiguous_format))
         grey = image.mean(1, keepdim=True)
+        operator = network.operators[swap.site].model_copy(deep=True)
         pooled = operator.build(1, swap.geometry).to(grey).eval()(grey.clone())
     except Exception:  # a picture is not worth a trained result
         return None

@@ -1,16 +1,23 @@
-"""One trial within a cohort: its network, and the decisions that are its own."""
+"""One trial while it trains: its network, its optimiser's state, and the decisions that are its own."""
 
 import math
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
 
+import torch
 from pydantic import BaseModel
 from torch import Tensor
 
-from poolbench.network.assembly import Network
+from poolbench.datasets.cache import Decoded
+from poolbench.network.assembly import Network, NetworkSpec, assemble
+from poolbench.network.saved_state import NotPlainData, PythonState
+from poolbench.recipe.plan import Trial
 from poolbench.recipe.sections import Training
 from poolbench.results.outcome import Epoch
 
-_RISE = 0.2
+_WARM_UP = 0.2
+"""The share of the training over which the one-cycle rate rises."""
 
 
 class TrainingState(BaseModel):
@@ -24,63 +31,92 @@ class TrainingState(BaseModel):
     diverged: bool = False
     seconds: float = 0
     """The trial's share of its cohort's training time."""
+    fast_paths: dict[str, str | None] = {}
+    """As in the trial's outcome."""
+
+    def note_paths(self, paths: Mapping[str, str | None]) -> None:
+        """A path that has served once stays listed as having served."""
+        served = {path: None for path, reason in self.fast_paths.items() if reason is None}
+        self.fast_paths = {**paths, **served}
 
 
-@dataclass(eq=False)
 class TrialState:
-    network: Network
-    training: Training
-    course: TrainingState = field(default_factory=TrainingState)
-    moments: dict[str, Tensor] = field(default_factory=dict)
-    best: dict[str, Tensor] = field(default_factory=dict)
+    def __init__(self, spec: NetworkSpec, training: Training, seed: int, device: torch.device, key: str = "") -> None:
+        self.spec, self.training, self.seed, self.device, self.key = spec, training, seed, device, key
+        self.network: Network = assemble(spec, seed)
+        self.network.model.to(device, training_dtype(training))
+        self.python_state = PythonState(self.network.model)
+        self.progress = TrainingState()
+        self.optimizer_state: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
+        """It is kept here, and not in an optimiser, because the trial outlasts any one grouping of its cohort."""
+        self.best: dict[str, Tensor] = {}
+        """The network as it was after its best epoch."""
+
+    @classmethod
+    def start(cls, key: str, trial: Trial, data: Decoded, device: torch.device) -> "TrialState":
+        spec = NetworkSpec.of(trial.setting, trial.variant.operator, data)
+        return cls(spec, trial.training, trial.seed, device, key)
 
     @property
     def is_running(self) -> bool:
-        done, patience = len(self.course.history), self.training.early_stopping
-        stopped = patience is not None and done - self.course.best_epoch >= patience
-        return not (self.course.diverged or stopped or done == self.training.epochs)
+        done, patience = len(self.progress.history), self.training.early_stopping
+        stopped = patience is not None and done - self.progress.best_epoch >= patience
+        return not (self.progress.diverged or stopped or done == self.training.epochs)
 
     def learning_rate(self, share: float = 0.5) -> float:
-        """When `share` of the present epoch is done."""
-        training = self.training
+        """The rate at the moment when `share` of the present epoch is done."""
+        training, epochs_done = self.training, len(self.progress.history)
         if training.schedule == "one-cycle":
-            done = (len(self.course.history) + share) / training.epochs
-            return training.learning_rate * min(done / _RISE, (1 - done) / (1 - _RISE))
+            done = (epochs_done + share) / training.epochs
+            return training.learning_rate * min(done / _WARM_UP, (1 - done) / (1 - _WARM_UP))
         if training.schedule == "cosine":
-            return training.learning_rate * (1 + math.cos(math.pi * len(self.course.history) / training.epochs)) / 2
-        return training.learning_rate * training.plateau_factor**self.course.cuts
+            return training.learning_rate * (1 + math.cos(math.pi * epochs_done / training.epochs)) / 2
+        return training.learning_rate * training.plateau_factor**self.progress.cuts
 
-    def state(self) -> dict[str, Tensor]:
-        return {name: value for name, value in self.network.model.state_dict().items() if isinstance(value, Tensor)}
-
-    def load(self, state: dict[str, Tensor]) -> None:
-        for name, value in self.state().items():
-            value.copy_(state[name])
+    def load(self, tensors: Mapping[str, Tensor]) -> None:
+        """Put the network's weights, buffers and Python state in place."""
+        self.python_state.load(tensors)
+        self.network.load(tensors)
 
     def end_epoch(self, figures: dict[str, float]) -> None:
-        course, training = self.course, self.training
+        progress, training = self.progress, self.training
         if not all(map(math.isfinite, figures.values())):
-            course.diverged = True
+            progress.diverged = True
             return
-        epoch = Epoch(epoch=len(course.history) + 1, learning_rate=self.learning_rate(), **figures)
-        course.history.append(epoch)
+        epoch = Epoch(epoch=len(progress.history) + 1, learning_rate=self.learning_rate(), **figures)
+        progress.history.append(epoch)
         if epoch.validation_loss is None:
             return
-        if not course.best_epoch or self._score(epoch) > self._score(course.history[course.best_epoch - 1]):
-            course.best_epoch = epoch.epoch
+        if not progress.best_epoch or self._score(epoch) > self._score(progress.history[progress.best_epoch - 1]):
+            progress.best_epoch = epoch.epoch
             if training.restore_best:
-                self.best = {name: value.clone() for name, value in self.state().items()}
-        waited = epoch.epoch - max(course.best_epoch, course.last_cut)
+                self._keep_best()
+        waited = epoch.epoch - max(progress.best_epoch, progress.last_cut)
         if training.schedule == "plateau" and waited >= training.plateau_patience:
-            course.cuts, course.last_cut = course.cuts + 1, epoch.epoch
+            progress.cuts, progress.last_cut = progress.cuts + 1, epoch.epoch
 
     def restore_best(self) -> int:
-        """Put in place the weights to be tested, and return their epoch."""
+        """Put in place the network that is to be tested, and return its epoch."""
         if not self.best:
-            return len(self.course.history)
-        self.load(self.best)
-        return self.course.best_epoch
+            return len(self.progress.history)
+        try:
+            self.python_state.save()
+        except NotPlainData:  # as with torch's load_state_dict, such state stays as training left it
+            self.network.load(self.best)
+        else:
+            self.load(self.best)
+        return self.progress.best_epoch
+
+    def _keep_best(self) -> None:
+        self.best = {name: tensor.clone() for name, tensor in self.network.tensors().items()}
+        with suppress(NotPlainData):
+            self.best |= self.python_state.save()
 
     def _score(self, epoch: Epoch) -> tuple[float, float]:
         accuracy = epoch.validation_accuracy if self.training.monitor == "accuracy" else 0
         return accuracy or 0, -(epoch.validation_loss or 0)
+
+
+def training_dtype(training: Training) -> torch.dtype:
+    """Of the weights and the images."""
+    return torch.float64 if training.precision == "float64" else torch.float32

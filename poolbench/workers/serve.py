@@ -83,7 +83,7 @@ def main() -> None:
     gc.disable()  # collecting during the imports only costs time
     import sklearn.model_selection  # noqa: F401  (now, while the driver too is importing)
 
-    import poolbench.training.loop  # noqa: F401
+    import poolbench.fast.fallback  # noqa: F401
     from poolbench.plugin.loading import reads
 
     gc.freeze()

@@ -7,7 +7,7 @@ from poolbench.conformance import assert_conforms, check, module_checks, value_c
 from poolbench.conformance.findings import run_checks
 from poolbench.conformance.operator_under_test import OperatorUnderTest
 from poolbench.operators import poolbench_operators
-from poolbench.operators.standard import Alpha
+from poolbench.operators.alpha import Alpha
 from poolbench.plugin import Operator, WindowOperator
 
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import poolbench
-from poolbench.study import runner as training
+from poolbench.fast import fallback
 from poolbench.training import checkpoint
 
 SABOTEUR = """
@@ -68,14 +68,14 @@ def test_fail_fast_stops_at_the_first_failure(run, recipe, write):
 
 
 def test_running_out_of_memory_halves_the_cohort(run, recipe, trained, monkeypatch):
-    def cramped(cohorts, *rest, train=training.train):
-        if len(cohorts[0].entrants) > 2:
+    def cramped(cohort, *rest, train=fallback.train):
+        if len(cohort.trials) > 2:
             raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
-        return train(cohorts, *rest)
+        return train(cohort, *rest)
 
-    monkeypatch.setattr(training, "train", cramped)
+    monkeypatch.setattr(fallback, "train", cramped)
     assert run(recipe | {"operators": ["alpha", "min"], "seeds": 1}).ok
-    assert [len(cohort.entrants) for cohort in trained] == [4, 2, 2]
+    assert [len(cohort.trials) for cohort in trained] == [4, 2, 2]
 
 
 @pytest.mark.parametrize("damaged", [False, True])
@@ -85,9 +85,9 @@ def test_a_checkpoint_brings_back_all_that_training_needs(run, recipe, numbers, 
     recipe |= {"execution": {"checkpoint_seconds": 0}}
     expected, epochs = numbers(run(recipe, store="unbroken")), []
 
-    def save(path, members, save=checkpoint.save):
-        save(path, members)
-        epochs.append(len(members[0].course.history))
+    def save(path, trials, save=checkpoint.save):
+        save(path, trials)
+        epochs.append(len(trials[0].progress.history))
         if epochs == [1, 2]:
             path.write_bytes(path.read_bytes()[: 1000 if damaged else None])
             raise KeyboardInterrupt

@@ -75,4 +75,4 @@ def test_cpu_workers_respect_affinity():
 def test_the_last_round_of_cohorts_is_divided_among_idle_cores(run, recipe, trained, monkeypatch):
     monkeypatch.setattr(devices, "choose", lambda wanted: ["cpu"] * 2)
     run(recipe | {"seeds": 3}, workers=1)
-    assert [(cohort.seed, len(cohort.entrants)) for cohort in trained] == [(0, 3), (1, 3), (2, 1), (2, 2)]
+    assert [(cohort.first.seed, len(cohort.trials)) for cohort in trained] == [(0, 3), (1, 3), (2, 1), (2, 2)]

@@ -33,7 +33,9 @@ def fresh(run, trained):
     def fresh(recipe, **options):
         trained.clear()
         run(recipe, **options)
-        return sorted((entrant.operator.name, cohort.seed) for cohort in trained for entrant in cohort.entrants)
+        return sorted(
+            (trial.variant.operator.name, trial.seed) for cohort in trained for trial in cohort.trials.values()
+        )
 
     return fresh
 

@@ -1,7 +1,7 @@
 """The rules of a fair comparison, in order."""
 
-import copy
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,17 +11,16 @@ import torch.nn.functional as F
 from poolbench import InputError
 from poolbench.architectures.blocks import SkinCnn
 from poolbench.datasets.cache import prepare
-from poolbench.fast.buffered_model import Team
+from poolbench.fast.buffered_model import BufferedModel
 from poolbench.network.assembly import NetworkSpec, assemble
 from poolbench.operators.attention import Lip
 from poolbench.operators.identity import Identity
 from poolbench.operators.standard import Max
 from poolbench.recipe.document import read
-from poolbench.recipe.plan import draft_plan
+from poolbench.recipe.plan import Trial, draft_plan
 from poolbench.recipe.sections import Pool
 from poolbench.training.batches import Batches
-from poolbench.training.cohort import Cohort, Entrant
-from poolbench.training.loop import enlist
+from poolbench.training.trial_state import TrialState
 
 pytestmark = pytest.mark.usefixtures("kernels_everywhere")
 
@@ -50,14 +49,15 @@ NOISY_TWIN = """
 """
 
 
-def members_of(recipe, rates=None):
+def trials_of(recipe, rates=None):
     plan = draft_plan(read(recipe))
     plan.document.problems.stop_if_any()
     (setting,) = plan.settings.values()
     data = prepare(setting.dataset, "source")
-    entrants = [Entrant(c.label, c.operator, rate) for c, rate in zip(plan.variants, rates or [0.01] * 9, strict=False)]
-    feed = Batches(setting, data, 0, None, CPU)
-    return [enlist(Cohort(setting, data, 0, None, ()), each, CPU, feed.dtype) for each in entrants], feed
+    rates = rates or [0.01] * len(plan.variants)
+    variants = [replace(variant, learning_rate=rate) for variant, rate in zip(plan.variants, rates, strict=True)]
+    trials = [TrialState.start("", Trial("", setting, variant, 0, None), data, CPU) for variant in variants]
+    return trials, Batches(setting, data, 0, None, CPU)
 
 
 def test_one_seed_starts_shared_layers_alike_whatever_the_operator():
@@ -103,33 +103,31 @@ def test_the_test_set_decides_nothing(run, recipe, stripes):
         ),
     ],
 )
-def test_a_member_follows_plain_pytorch_training_it_alone(
-    recipe, stripes, architecture, training, optimizer, monkeypatch
-):
+def test_a_trial_follows_plain_pytorch_training_it_alone(recipe, stripes, architecture, training, optimizer):
     recipe |= {
         "dataset": stripes(train=70, classes=2),
         "architecture": architecture,
         "operators": MIXED,
         "baselines": [],
     }
-    members, feed = members_of(
+    trials, data_batches = trials_of(
         recipe | {"training": {"precision": "float64", **training}}, [0.001, 0.001, 0.002, 0.0005, 0.001, 0.001]
     )
-    references, batches = [copy.deepcopy(member.network) for member in members], list(feed.training(0))
-    team = Team(members, stackable=True)
-    team.start_epoch(0)
+    references = [TrialState(each.spec, each.training, 0, CPU).network for each in trials]
+    batches = list(data_batches.training(0))
+    stack = BufferedModel(trials, ["stacking", "kernels", "convolutions"])
+    stack.start_epoch(0)
     for batch in batches:
-        team.step(*batch)
+        stack.step(*batch)
 
-    monkeypatch.setattr("poolbench.plugin.window_pool._WORTH_A_KERNEL", math.inf)
-    for member, network in zip(members, references, strict=True):
+    for trial, network in zip(trials, references, strict=True):
         model, (layers, own) = network.model.train(), network.parameters()
         groups = [
             {"params": layers, "weight_decay": training.get("weight_decay", 0)},
             {"params": own, "weight_decay": 0},
         ]
         options = {"momentum": 0.9, "nesterov": "nesterov" in training} if optimizer is torch.optim.SGD else {}
-        plain = optimizer(groups, lr=member.learning_rate(), **options)
+        plain = optimizer(groups, lr=trial.learning_rate(), **options)
         for images, targets in batches:
             logits, labels = model(images), targets.argmax(1)
             if logits.shape[1] == 1:
@@ -144,11 +142,11 @@ def test_a_member_follows_plain_pytorch_training_it_alone(
             plain.zero_grad()
             loss.backward()
             plain.step()
-        expected = {name: value for name, value in model.state_dict().items() if "num_batches" not in name}
-        torch.testing.assert_close({name: member.state()[name] for name in expected}, expected, rtol=0, atol=1e-9)
+        expected = model.state_dict()
+        torch.testing.assert_close(trial.network.model.state_dict(), expected, rtol=0, atol=1e-9)
 
 
-def test_members_stop_and_slow_down_by_themselves_as_they_would_alone(run, recipe, trained):
+def test_trials_stop_and_slow_down_by_themselves_as_they_would_alone(run, recipe, trained):
     training = {
         "epochs": 7,
         "learning_rate": [1e-300, 0.01],
@@ -163,7 +161,7 @@ def test_members_stop_and_slow_down_by_themselves_as_they_would_alone(run, recip
         "augment": {"shift": 0.5},
     }
     together = run(recipe)
-    assert [len(cohort.entrants) for cohort in trained] == [4]
+    assert [len(cohort.trials) for cohort in trained] == [4]
     alone = run(recipe | {"execution": {"cohort_size": 1}}, store="other")
     assert len({len(trial.history) for trial in together.trials}) > 1
     for a, b in zip(together.trials, alone.trials, strict=True):
@@ -176,17 +174,17 @@ def test_members_stop_and_slow_down_by_themselves_as_they_would_alone(run, recip
 
 @pytest.mark.parametrize("precision", ["float32", "mixed"])
 @pytest.mark.parametrize("architecture", ["lenet5", {"name": "skin-cnn", "input_size": 8}])
-def test_a_member_that_goes_nan_harms_no_other(recipe, precision, architecture):
+def test_a_trial_that_goes_nan_harms_no_other(recipe, precision, architecture):
     def states(poisoned):
-        members, feed = members_of(recipe | {"architecture": architecture, "training": {"precision": precision}})
-        team = Team(members, stackable=True)
+        trials, data_batches = trials_of(recipe | {"architecture": architecture, "training": {"precision": precision}})
+        stack = BufferedModel(trials, ["stacking", "kernels", "convolutions"])
         if poisoned:
-            next(members[1].network.model.parameters()).data.fill_(math.nan)
-        team.start_epoch(0)
+            next(trials[1].network.model.parameters()).data.fill_(math.nan)
+        stack.start_epoch(0)
         torch.manual_seed(0)
-        for batch in list(feed.training(0))[:2]:
-            team.step(*batch)
-        return [member.state() for member in members]
+        for batch in list(data_batches.training(0))[:2]:
+            stack.step(*batch)
+        return [trial.network.tensors() for trial in trials]
 
     clean, poisoned = states(False), states(True)
     assert poisoned[1]["output.weight"].isnan().all()
@@ -232,6 +230,6 @@ def test_a_comparison_that_cannot_differ_is_refused_before_training(run, recipe,
 
 def test_cost_is_timed_alone_and_so_is_training_when_it_is_the_metric(run, recipe, trained):
     report = run(recipe | {"metric": "seconds"})
-    assert {len(cohort.entrants) for cohort in trained} == {1}
+    assert {len(cohort.trials) for cohort in trained} == {1}
     assert all(each.cost > 0 for each in report.leaderboard)
     assert np.all(np.diff([each.mean for each in report.leaderboard]) >= 0)

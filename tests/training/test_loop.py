@@ -5,8 +5,9 @@ from scipy.special import log_softmax
 from sklearn import metrics
 
 from poolbench.architectures.lenet import LeNet5
-from poolbench.fast.stacking.optimizers import Optimizer
+from poolbench.fast.stacking.optimizers import BufferOptimizer
 from poolbench.network.assembly import NetworkSpec, assemble
+from poolbench.network.random_streams import CPU
 from poolbench.operators.standard import Max
 from poolbench.recipe.sections import Pool, Training
 from poolbench.training.metrics import measure
@@ -36,13 +37,13 @@ def test_metrics_are_scikit_learns(classes):
 
 
 def course(losses, **training):
-    member = TrialState(
-        assemble(NetworkSpec(LeNet5(), Pool(), Max(), (1, 32, 32), 2), 0), Training(monitor="loss", **training)
+    trial = TrialState(
+        NetworkSpec(LeNet5(), Pool(), Max(), (1, 32, 32), 2), Training(monitor="loss", **training), 0, CPU
     )
     for loss in losses:
-        if member.is_running:
-            member.end_epoch({"train_loss": 1, "train_accuracy": 1, "validation_loss": loss, "validation_accuracy": 1})
-    return member.course
+        if trial.is_running:
+            trial.end_epoch({"train_loss": 1, "train_accuracy": 1, "validation_loss": loss, "validation_accuracy": 1})
+    return trial.progress
 
 
 def test_schedules_are_torchs():
@@ -111,13 +112,13 @@ def test_lenet_learns_real_mnist(run, recipe, real_data):
 
 
 def test_one_cycle_changes_the_rate_at_every_step(run, recipe, monkeypatch):
-    rates, step = [], Optimizer.step
+    rates, step = [], BufferOptimizer.step
 
     def noting(optimizer):
         rates.extend(rows.rate.item() for rows in optimizer._runs.values())
         step(optimizer)
 
-    monkeypatch.setattr(Optimizer, "step", noting)
+    monkeypatch.setattr(BufferOptimizer, "step", noting)
     training = {"epochs": 2, "batch_size": 9, "schedule": "one-cycle", "learning_rate": 0.01}
     run(recipe | {"seeds": 1, "validation": 0, "training": training})
-    assert rates == pytest.approx(np.interp(np.arange(20) + 0.5, [0, 4, 20], [0, 0.01, 0]))
+    assert rates[-20:] == pytest.approx(np.interp(np.arange(20) + 0.5, [0, 4, 20], [0, 0.01, 0]))

@@ -1,4 +1,4 @@
-"""Each member's dense layer, in one call."""
+"""Each trial's dense layer, in one call."""
 
 from typing import Any
 
@@ -28,11 +28,13 @@ class _Product(torch.autograd.Function):
         return grad, dx, dy.sum(2, keepdim=True) if wants_bias else None
 
 
+def pays(x: Tensor, weight: Tensor) -> bool:
+    images = x.shape[1]
+    is_large = images >= _LEAST_IMAGES and images * weight.numel() >= _LEAST_MULTIPLY_ADDS
+    return is_large and torch.is_grad_enabled() and products.serves(x, weight)
+
+
 def multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """M×N×F by M×G×F, plus M×G. In this order the weight's gradient comes out in the weight's own layout."""
-    images, bias = x.shape[1], None if bias is None else bias[..., None]
-    repays = torch.is_grad_enabled() and images >= _LEAST_IMAGES and images * weight.numel() >= _LEAST_MULTIPLY_ADDS
-    if repays and products.serves(x, weight):
-        y: Tensor = _Product.apply(weight, x.mT, bias)
-        return y.mT
-    return (torch.bmm(weight, x.mT) if bias is None else torch.baddbmm(bias, weight, x.mT)).mT
+    """M×N×F vectors, M×G×F weights and M×G biases give M×N×G."""
+    y: Tensor = _Product.apply(weight, x.mT, None if bias is None else bias[..., None])
+    return y.mT

@@ -31,9 +31,9 @@ class _Axis(NamedTuple):
 
 
 def serves(a: Tensor, b: Tensor) -> bool:
-    """With several threads, or in bfloat16, torch's own layers are faster."""
+    """Whether the kernel takes these factors. In bfloat16, torch's own layers are faster."""
     plain = a.dtype == b.dtype and a.dtype in _NUMBERS and a.is_cpu and launching.serves(a)
-    return plain and torch.get_num_threads() == 1 and not torch.is_autocast_enabled("cpu")
+    return plain and not torch.is_autocast_enabled("cpu")
 
 
 def multiply(rule: str, a: Tensor, b: Tensor, out: Tensor, start: Tensor | None = None) -> Tensor:
@@ -74,7 +74,8 @@ def _checked(rule: str, layouts: tuple[tuple[torch.Size, tuple[int, ...], torch.
 @lru_cache(maxsize=1024)
 def _built(*nest: Any) -> Any:
     """The first axis takes its extent from the call, so that batches of every size share a kernel."""
-    return finish(_Writer(*nest).code)
+    with launching.kernel_errors():
+        return finish(_Writer(*nest).code)
 
 
 def _pieces(count: int, most: int) -> Iterator[tuple[int, int, int]]:

@@ -13,8 +13,8 @@ from poolbench.network.random_streams import drawing_from
 Result = TypeVar("Result")
 
 
-class _Seat:
-    """What a training keeps to itself: a CUDA stream, and the state of every global generator."""
+class _Turn:
+    """What a training has to itself during its turns: a CUDA stream, and the state of every global generator."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
@@ -36,13 +36,13 @@ class _Seat:
 
 def interleave(trainings: Sequence[Generator[None, None, Result]], device: torch.device) -> list[Result]:
     """Run each to its end. A turn lasts until it yields."""
-    seats, results = {training: _Seat(device) for training in trainings}, {}
-    while seats:
-        for training, seat in list(seats.items()):
-            with seat.taken():
+    turns, results = {training: _Turn(device) for training in trainings}, {}
+    while turns:
+        for training, turn in list(turns.items()):
+            with turn.taken():
                 try:
                     next(training)
                 except StopIteration as end:
                     results[training] = end.value
-                    del seats[training]
+                    del turns[training]
     return [results[training] for training in trainings]

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from poolbench.fast.kernels.machine_code import INDEX, begin, finish, loop, register_bytes
 from poolbench.fast.kernels.maps import Address, Limits, Program
-from poolbench.fast.kernels.values import Instruction
+from poolbench.fast.kernels.values import UNFUSED, Instruction
 
 _WORTH_A_THREAD = 2**19
 _STORED = {torch.float32: ir.FloatType(), torch.float64: ir.DoubleType(), torch.bfloat16: ir.IntType(16)}
@@ -48,7 +48,7 @@ class _Writer:
         for tensor in self.tensors:
             tensor.add_attribute("noalias")
         # An access outside its tensor goes to one of these, which is cheaper than a mask or a branch.
-        self.zeros, self.waste = (code.bitcast(code.alloca(self.number), ir.PointerType()) for _ in range(2))
+        self.zeros, self.discard = (code.bitcast(code.alloca(self.number), ir.PointerType()) for _ in range(2))
         code.store(self.number(None), self.zeros, align=1)
         with ExitStack() as loops:
             self.image = loops.enter_context(loop(code, first, stop))
@@ -58,30 +58,36 @@ class _Writer:
             self.channel = code.select(code.icmp_signed("<", channel, last), channel, last)
             self.starts: dict[object, Any] = {}
             values: list[Any] = []
-            for step in program.instructions:
-                values.append(self._translate(step, *(values[number] for number in step.inputs)))
+            for instruction in program.instructions:
+                values.append(self._translate(instruction, *(values[number] for number in instruction.inputs)))
 
-    def _translate(self, step: Instruction, *inputs: Any) -> Any:
-        match step.name:
+    def _translate(self, instruction: Instruction, *inputs: Any) -> Any:
+        match instruction.name:
             case "constant":
-                return self.number([step.detail] * self.width)
+                return self.number([instruction.detail] * self.width)
             case "load":
-                pointer = self._pointer(step.detail, self.zeros)
-                return self._widen(self.code.load(pointer, align=1, typ=self._vector(self._element(step.detail))))
+                pointer = self._pointer(instruction.detail, self.zeros)
+                return self._widen(
+                    self.code.load(pointer, align=1, typ=self._vector(self._element(instruction.detail)))
+                )
             case "store":
-                value = self._narrow(inputs[0], self._vector(self._element(step.detail)))
-                return self.code.store(value, self._pointer(step.detail, self.waste), align=1)
+                value = self._narrow(inputs[0], self._vector(self._element(instruction.detail)))
+                return self.code.store(value, self._pointer(instruction.detail, self.discard), align=1)
             case "where":
                 return self.code.select(*inputs)
             case ">" | ">=" | "==":
-                return self.code.fcmp_ordered(step.name, *inputs)
+                return self.code.fcmp_ordered(instruction.name, *inputs)
             case "abs" | "floor" | "sqrt":
-                name = f"llvm.{step.name.replace('abs', 'fabs')}.v{self.width}{self.number.element.intrinsic_name}"
+                name = (
+                    f"llvm.{instruction.name.replace('abs', 'fabs')}.v{self.width}{self.number.element.intrinsic_name}"
+                )
                 kind = ir.FunctionType(self.number, [self.number])
                 return self.code.call(self.code.module.declare_intrinsic(name, fnty=kind), inputs)
             case "two to the" | "exponent":
-                return self._exponent_field(step.name, *inputs)
-        return getattr(self.code, _ARITHMETIC[step.name])(*inputs, flags=["contract"])
+                return self._exponent_field(instruction.name, *inputs)
+        return getattr(self.code, _ARITHMETIC[instruction.name])(
+            *inputs, flags=[] if instruction.detail == UNFUSED else ["contract"]
+        )
 
     def _exponent_field(self, name: str, value: Any) -> Any:
         size, fraction, bias = self.program.format

@@ -1,9 +1,6 @@
 """A window reduction and its derivatives as plain arithmetic, found by tracing it and checked against torch."""
 
-import pickle
-import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal
@@ -12,16 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from poolbench.fast.effects import Untraceable
 from poolbench.fast.kernels import terms
 from poolbench.fast.kernels.functions import FUNCTIONS
 from poolbench.fast.kernels.tracing import Scope, Tracer
-from poolbench.fast.kernels.values import MEANINGS, Instruction, Listing, Value
+from poolbench.fast.kernels.values import ARITHMETIC, MEANINGS, UNFUSED, Instruction, Listing, Value
 
 Activation = Literal["relu", "tanh"]
 Reduction = Callable[..., Tensor]
 
 _MAX_INSTRUCTIONS = 20_000
-_REPEATS = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,15 +27,17 @@ class Formula:
 
     instructions: tuple[Instruction, ...]
     outputs: tuple[int, ...]
-    """The result, then its derivative by each input, but for weights if none of them trains."""
+    """The result, then its derivative by each input. Those by the weights are left out if no weight trains."""
 
     def write(self, inputs: Sequence[Value], count: int) -> list[Value]:
         """The first `count` outputs, as instructions of the inputs' kernel."""
 
-        def apply(step: Instruction, *values: Value) -> Value:
-            if step.name in FUNCTIONS:
-                return FUNCTIONS[step.name](*values)
-            return inputs[0].listing.add(step.name, *values, detail=step.detail)
+        def apply(instruction: Instruction, *values: Value) -> Value:
+            if instruction.name in FUNCTIONS:
+                return FUNCTIONS[instruction.name](*values)
+            return inputs[0].listing.add(
+                instruction.name, *values, detail=UNFUSED if instruction.name in ARITHMETIC else instruction.detail
+            )
 
         return self._run(inputs, count, apply)
 
@@ -51,8 +50,12 @@ class Formula:
         for number in reversed(range(len(self.instructions))):
             needed.update(self.instructions[number].inputs if number in needed else ())
         found: dict[int, Any] = {}
-        for number, step in ((number, self.instructions[number]) for number in sorted(needed)):
-            found[number] = inputs[step.detail] if step.name == "input" else apply(step, *map(found.get, step.inputs))
+        for number, instruction in ((number, self.instructions[number]) for number in sorted(needed)):
+            found[number] = (
+                inputs[instruction.detail]
+                if instruction.name == "input"
+                else apply(instruction, *map(found.get, instruction.inputs))
+            )
         return [found[number] for number in self.outputs[:count]]
 
 
@@ -72,12 +75,16 @@ def weight_table(weights: Mapping[str, Tensor], like: Tensor) -> Tensor:
 
 
 def find_formula(
-    reduce: Reduction, weights: Mapping[str, Tensor], like: Tensor, activation: Activation | None, foreign: bool = True
-) -> Formula | None:
-    """Of `reduce(activation(window), **weights)`, for windows with the shape, type and need of a gradient of `like`.
+    reduce: Reduction,
+    weights: Mapping[str, Tensor],
+    like: Tensor,
+    activation: Activation | None,
+    real_grad_mode: bool | None = None,
+) -> Formula:
+    """The formula of `reduce(activation(window), **weights)`, for windows like `like`, or else `Untraceable`.
 
-    None if the reduction is random, keeps state, or uses anything that has no rule: then torch runs it as it is.
-    Only `foreign` code is searched for state. Call it with gradients enabled and autocast off.
+    Call it with gradients enabled and autocast off. With `real_grad_mode`, the reduction is traced once more as it is
+    really called, in that mode and at the shape of `like`, and must give the same formula.
     """
     source, (images, channels, height, width, values) = torch.Generator().manual_seed(0), like.shape
 
@@ -92,56 +99,34 @@ def find_formula(
     def run(window: Tensor, varied: Mapping[str, Tensor]) -> Tensor:
         return reduce(getattr(window, activation)() if activation else window.clone(), **varied)
 
-    try:
-        with _without_chance():
-            formula, (window, varied) = _trace(run, *sample()), sample()
-            result, repeats = run(window, varied), range(_REPEATS * foreign)
-            if not all(torch.allclose(run(window, varied), result, 0, 0, equal_nan=True) for _ in repeats):
-                return None
-            with torch.set_grad_enabled(like.requires_grad):  # the real call must not take another branch
-                real = run(window[:1, :, :1, :1].expand(images, -1, height, width, -1), varied)
-        same = torch.allclose(real[-1, :, -1, -1], result[0, :, 0, 0], 1e-4, _noise(result), equal_nan=True)
-        return formula if same and _agrees(formula, result, window, varied) else None
-    except Exception:  # whatever a plugin's code makes of the trace, its real call decides
-        return None
-
-
-@contextmanager
-def _without_chance() -> Iterator[None]:
-    """Raises if the block draws a random number, and puts the generators back."""
-    before = random_state()
-    try:
-        yield
-    finally:
-        if random_state() != before:
-            torch.set_rng_state(torch.frombuffer(bytearray(before[0]), dtype=torch.uint8))
-            random.setstate(before[1])
-            np.random.set_state(pickle.loads(before[2]))
-            raise NotImplementedError("it is random")
-
-
-def random_state() -> tuple[bytes, tuple[Any, ...], bytes]:
-    """Changes whenever torch, Python or NumPy draws a number on the CPU."""
-    return torch.get_rng_state().numpy().tobytes(), random.getstate(), pickle.dumps(np.random.get_state())
+    formula, (window, varied) = _trace(run, *sample()), sample()
+    if not _agrees(formula, run(window, varied), window, varied):
+        raise Untraceable("its traced formula differs from what torch computes")
+    if real_grad_mode is not None:
+        real = window.detach()[:1, :, :1, :1].expand(images, -1, height, width, -1).requires_grad_(like.requires_grad)
+        with torch.set_grad_enabled(real_grad_mode):
+            again = _trace(run, real, varied)
+        if again is not formula and repr(again) != repr(formula):  # a NaN among the constants keeps them two objects
+            raise Untraceable("what it computes depends on the batch, the map's size or the need for gradients")
+    return formula
 
 
 def _trace(run: Reduction, window: Tensor, weights: Mapping[str, Tensor]) -> Formula:
     listing = Listing(is_double=window.dtype == torch.float64)
-    tracer = Tracer(listing, window.shape[:4])
-    tracer.declare(window, Scope.WINDOW)
+    tracer = Tracer(listing, window.shape[:4], window.dtype)
+    tracer.declare(window, Scope.WINDOW, varies=True)
     if weight_table(weights, window).shape[0] > 2 * window.shape[4] + 8:
-        raise NotImplementedError("too many weights")
+        raise Untraceable("it has too many weights for one window")
     for weight in weights.values():
-        tracer.declare(weight, Scope.CHANNEL if _is_per_channel(weight, window.shape[1]) else Scope.NOTHING)
+        scope = Scope.CHANNEL if _is_per_channel(weight, window.shape[1]) else Scope.NOTHING
+        tracer.declare(weight, scope, varies=weight.requires_grad)
     with tracer:
         result = run(window, weights)
-    if (
-        result.shape != window.shape[:4]
-        or result.dtype != window.dtype
-        or len(listing.instructions) > _MAX_INSTRUCTIONS
-    ):
-        raise NotImplementedError
-    term = tracer.shadow(result).terms.item()
+    if result.shape != window.shape[:4] or result.dtype != window.dtype:
+        raise Untraceable("it does not give one value of the window's type for each window")
+    if len(listing.instructions) > _MAX_INSTRUCTIONS:
+        raise Untraceable("its formula is too long")
+    term = tracer.traced(result).terms.item()
     trains = any(weight.requires_grad for weight in weights.values())
     outputs = term.value, *terms.gradients(term, tracer.inputs if trains else tracer.inputs[: window.shape[4]])
     return _shared(tuple(listing.instructions), tuple(each.number for each in outputs))

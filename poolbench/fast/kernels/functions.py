@@ -10,8 +10,8 @@ from poolbench.fast.kernels.values import Value, where
 _LN2_HEAD = 0.693359375
 """So few bits of ln 2 that its whole multiples are exact."""
 _LN2_TAIL = -2.1219444005469057e-4
-_SATURATED = 9
-"""From here on, tanh is 1 in float32."""
+_SATURATED = 20
+"""By here, the continued fraction for tanh has risen above 1, so that clamping it gives exactly 1."""
 
 
 def _polynomial(terms: Sequence[float], x: Value) -> Value:
@@ -64,10 +64,11 @@ _ABOVE, _BELOW = _lambert(15)
 
 
 def tanh(x: Value) -> Value:
-    if x.listing.is_double:
-        return 1 - 2 / (exp(x * 2) + 1)
-    x = _within(x, _SATURATED)
-    return x * _polynomial(_ABOVE, x * x) / _polynomial(_BELOW, x * x)
+    near = _within(x, _SATURATED)
+    fraction = near * _polynomial(_ABOVE, near * near) / _polynomial(_BELOW, near * near)
+    if x.listing.is_double:  # the fraction is exact only near 0, which is where the other form loses its digits
+        return where(x.apply("abs") < 1, fraction, 1 - 2 / (exp(x * 2) + 1))
+    return _within(fraction, 1)
 
 
 FUNCTIONS = {"exp": exp, "log": log, "tanh": tanh}

@@ -31,7 +31,7 @@ def build(program: Program) -> Callable[[Sequence[Tensor]], None]:
     def run(tensors: Sequence[Tensor]) -> None:
         images = len(tensors[0])
         with torch.cuda.device_of(tensors[0]):
-            function[(triton.cdiv(images * size, _LANES),)](*tensors, images)
+            function[(triton.cdiv(images * size, _LANES),)](*tensors, images, enable_fp_fusion=False)
 
     return run
 
@@ -42,7 +42,8 @@ def translate(program: Program) -> Any:
     sizes = {"rows": rows, "columns": columns, "channels": channels, "band": columns * channels}
     source = _HEAD.format(tensors=tensors, lanes=_LANES, size=rows * columns * channels, **sizes)
     source += "".join(
-        f"    {_statement(program, f'v{number}', step)}\n" for number, step in enumerate(program.instructions)
+        f"    {_statement(program, f'v{number}', instruction)}\n"
+        for number, instruction in enumerate(program.instructions)
     )
     name = f"<kernel {digest(source)}>"
     linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name  # Triton reads the source
@@ -51,23 +52,26 @@ def translate(program: Program) -> Any:
     return triton.jit(namespace["kernel"], do_not_specialize=["count"])
 
 
-def _statement(program: Program, result: str, step: Instruction) -> str:
-    inputs, (size, fraction, bias) = [f"v{each}" for each in step.inputs], program.format
+def _statement(program: Program, result: str, instruction: Instruction) -> str:
+    inputs, (size, fraction, bias) = [f"v{each}" for each in instruction.inputs], program.format
     number, whole = f"tl.float{size}", f"tl.int{size}"
-    match step.name:
+    match instruction.name:
         case "constant":
-            return f"{result} = tl.full([{_LANES}], float('{step.detail!r}'), {number})"
+            return f"{result} = tl.full([{_LANES}], float('{instruction.detail!r}'), {number})"
         case "load":
-            return f"{result} = tl.load({_pointer(program, step.detail)}, {_mask(step.detail.limits)}, 0).to({number})"
+            pointer, mask = _pointer(program, instruction.detail), _mask(instruction.detail.limits)
+            return f"{result} = tl.load({pointer}, {mask}, 0).to({number})"
         case "store":
-            return f"tl.store({_pointer(program, step.detail)}, {inputs[0]}, {_mask(step.detail.limits)})"
+            return f"tl.store({_pointer(program, instruction.detail)}, {inputs[0]}, {_mask(instruction.detail.limits)})"
+        case "/" | "sqrt" if not program.is_double:  # in float32, Triton's usual forms are approximate
+            return f"{result} = tl.{'div' if instruction.name == '/' else 'sqrt'}_rn({', '.join(inputs)})"
         case "where" | "abs" | "floor" | "sqrt":
-            return f"{result} = tl.{step.name}({', '.join(inputs)})"
+            return f"{result} = tl.{instruction.name}({', '.join(inputs)})"
         case "two to the":
             return f"{result} = (({inputs[0]}.to({whole}) + {bias}) << {fraction}).to({number}, bitcast=True)"
         case "exponent":
             return f"{result} = (({inputs[0]}.to({whole}, bitcast=True) >> {fraction}) - {bias}).to({number})"
-    return f"{result} = {inputs[0]} {step.name} {inputs[1]}"
+    return f"{result} = {inputs[0]} {instruction.name} {inputs[1]}"
 
 
 def _mask(limits: Limits) -> str:

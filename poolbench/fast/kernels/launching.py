@@ -2,23 +2,42 @@
 
 import os
 import shutil
-from collections.abc import Callable, Hashable, Sequence
+import sysconfig
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, lru_cache
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from poolbench.errors import describe
 from poolbench.fast.kernels.maps import Index, Layout, Map, Program
 
 _TYPES = (torch.float32, torch.float64, torch.bfloat16)
 
 
+class KernelError(Exception):
+    """A kernel could not be built or launched here, as when Triton finds no libcuda. torch's own operations remain."""
+
+
+@contextmanager
+def kernel_errors() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise KernelError(describe(error).splitlines()[0]) from error
+
+
 @cache
 def has_triton() -> bool:
-    """Triton builds its launcher with a C compiler."""
-    return bool(find_spec("triton") and shutil.which(os.environ.get("CC", "gcc")))
+    """Triton builds its launcher with a C compiler, against Python's headers."""
+    has_headers = Path(sysconfig.get_path("include"), "Python.h").is_file()
+    return bool(find_spec("triton") and shutil.which(os.environ.get("CC", "gcc")) and has_headers)
 
 
 def serves(x: Tensor) -> bool:
@@ -40,7 +59,8 @@ def launch(kernel: Callable[..., None], grid: tuple[int, int], tensors: Sequence
     if not (len(first) and all(grid)):
         return
     layouts = tuple((each.shape[1:], each.stride(), each.dtype) for each in tensors)
-    _built(_backend(first), kernel, grid, layouts, settings)(tensors)
+    with kernel_errors():
+        _built(_backend(first), kernel, grid, layouts, settings)(tensors)
 
 
 def _backend(x: Tensor) -> str:

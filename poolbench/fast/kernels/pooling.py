@@ -11,17 +11,7 @@ from torch.autograd.function import once_differentiable
 from poolbench.fast.kernels.formulas import Formula
 from poolbench.fast.kernels.launching import launch
 from poolbench.fast.kernels.maps import Index, Map
-
-
-class WindowRun(NamedTuple):
-    """Evenly spaced windows of one length along one axis."""
-
-    start: int
-    step: int
-    windows: int
-    length: int
-    skipped: int
-    """Positions at the start of each window that lie in the padding."""
+from poolbench.plugin import WindowRun
 
 
 class Axis(NamedTuple):
@@ -45,18 +35,22 @@ class Axis(NamedTuple):
 Axes = tuple[Axis, Axis]
 
 
-def _forward(row: Index, column: Index, x: Map, table: Map, y: Map, grads: Map, learned: Map, *settings: Any) -> None:
+def _forward(
+    row: Index, column: Index, x: Map, table: Map, y: Map, grads: Map, weight_grads: Map, *settings: Any
+) -> None:
+    """Pool one window into `y`. The derivatives by its values go to `grads`, and by the weights to `weight_grads`."""
     formula, ((top, rows), (left, columns)) = settings
     places = list(itertools.product(range(rows.length), range(columns.length)))
     inputs = [x[row * rows.step + rows.start + i, column * columns.step + columns.start + j] for i, j in places]
     inputs += [table[number,] for number in range(table.shape[0])]
-    places *= grads.shape[0] > 0
+    if not grads.shape[0]:  # no derivatives are wanted
+        places = []
     row, column = row + top, column + left
-    y[row, column], *derivatives = formula.write(inputs, 1 + len(places) + learned.shape[0])
+    y[row, column], *derivatives = formula.write(inputs, 1 + len(places) + weight_grads.shape[0])
     for (i, j), grad in zip(places, derivatives, strict=False):
         grads[row, rows.skipped + i, column, columns.skipped + j] = grad
     for number, grad in enumerate(derivatives[len(places) :]):
-        learned[number, row, column] = grad
+        weight_grads[number, row, column] = grad
 
 
 def _backward(row: Index, column: Index, dx: Map, dy: Map, grads: Map, axes: Axes) -> None:
@@ -89,37 +83,39 @@ class KernelPlan(NamedTuple):
 
 class _Pool(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, job: KernelPlan, keep: bool, x: Tensor, *tables: Tensor) -> Tensor:
-        (down, across), (images, channels, _, _), source = job.axes, x.shape, _channels_last(x)
+    def forward(context: Any, plan: KernelPlan, needs_grad: bool, x: Tensor, *tables: Tensor) -> Tensor:
+        (down, across), (images, channels, _, _), source = plan.axes, x.shape, _channels_last(x)
         y = _map(x, images, channels, down.windows, across.windows)
-        grads = x.new_empty(images, down.windows * keep, down.size, across.windows, across.size, channels)
+        grads = x.new_empty(images, down.windows if needs_grad else 0, down.size, across.windows, across.size, channels)
         regions = list(itertools.product(down.numbered_runs(), across.numbered_runs()))
-        target, learned, start = y.permute(0, 2, 3, 1), [], 0
-        for table, formulas in zip(tables, job.formulas, strict=True):
+        target, weight_grads, start = y.permute(0, 2, 3, 1), [], 0
+        for table, formulas in zip(tables, plan.formulas, strict=True):
             count, width = table.shape
-            learned.append(table.new_empty(images, count * (keep and table.requires_grad), *y.shape[2:], width))
+            weight_grads.append(
+                table.new_empty(images, count if needs_grad and table.requires_grad else 0, *y.shape[2:], width)
+            )
             own = [each.narrow(-1, start, width) if width < channels else each for each in (source, target, grads)]
-            tensors = own[0], table.expand(images, -1, -1), *own[1:], learned[-1]
+            tensors = own[0], table.expand(images, -1, -1), *own[1:], weight_grads[-1]
             for formula, region in zip(formulas, regions, strict=True):
                 launch(_forward, (region[0][1].windows, region[1][1].windows), tensors, formula, region)
             start += width
-        context.save_for_backward(grads, *learned)
-        context.shape, context.axes = x.shape, job.axes
+        context.save_for_backward(grads, *weight_grads)
+        context.shape, context.axes = x.shape, plan.axes
         return y
 
     @staticmethod
     @once_differentiable
     def backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (grads, *learned), axes = context.saved_tensors, context.axes
+        (grads, *weight_grads), axes = context.saved_tensors, context.axes
         dx, dy = _map(dy, *context.shape), _channels_last(dy)
         rows, columns = (-(-(extent + a.padding) // a.stride) for extent, a in zip(dx.shape[2:], axes, strict=True))
         launch(_backward, (rows, columns), (dx.permute(0, 2, 3, 1), dy, grads), axes)
-        pairs = zip(learned, dy.split([each.shape[-1] for each in learned], 3), strict=True)
+        pairs = zip(weight_grads, dy.split([each.shape[-1] for each in weight_grads], 3), strict=True)
         return None, None, dx, *((own * dy[:, None]).sum((0, 2, 3)) if own.numel() else None for own, dy in pairs)
 
 
-def pool(x: Tensor, job: KernelPlan, tables: Sequence[Tensor]) -> Tensor:
+def pool(x: Tensor, plan: KernelPlan, tables: Sequence[Tensor]) -> Tensor:
     """`tables` has the weights of each share of the channels, and so gives its width."""
-    keep = torch.is_grad_enabled() and any(each.requires_grad for each in (x, *tables))
-    y: Tensor = _Pool.apply(job, keep, x, *tables)
+    needs_grad = torch.is_grad_enabled() and any(each.requires_grad for each in (x, *tables))
+    y: Tensor = _Pool.apply(plan, needs_grad, x, *tables)
     return y

@@ -1,9 +1,11 @@
 """torch's operations along one axis, on a list of terms, by ATen's names. Each returns a list for each result."""
 
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
+from poolbench.fast.effects import Untraceable
 from poolbench.fast.kernels.terms import Term, choose, exp, extreme, log, magnitude, power
 from poolbench.fast.kernels.values import where
 
@@ -19,7 +21,7 @@ def _total(line: Line) -> Term:
 def _ordered(line: Line, descending: bool, part: slice = slice(None)) -> list[Line]:
     """Values and their places. Neighbours swap only where out of order, so ties keep theirs; NaN counts as largest."""
     if len(line) > _MOST_SORTED:
-        raise NotImplementedError("too many values to sort")
+        raise Untraceable(f"it sorts more than {_MOST_SORTED} values")
     values, places = list(line), [line[0].like(place) for place in range(len(line))]
     for settled in range(min(part.indices(len(line))[1], len(line))):
         for early, late in ((place - 1, place) for place in range(len(line) - 1, settled, -1)):
@@ -31,7 +33,7 @@ def _ordered(line: Line, descending: bool, part: slice = slice(None)) -> list[Li
 
 
 def _selected(line: Line, rank: int, descending: bool = False) -> list[Line]:
-    """For the results that are NaN if any value is."""
+    """The value of one rank and its place, for the operations that give NaN if any value is NaN."""
     (value,), place = _ordered(line, descending, slice(rank, rank + 1))
     for term in line:
         value = choose(term.value.equals(term.value), value, Term(term.value))
@@ -50,29 +52,46 @@ def _softmax(line: Line, half_to_float: bool) -> list[Line]:
 
 
 def _logsumexp(line: Line) -> Term:
-    peak, rest = _centred(line)
-    return log(_total(list(map(exp, rest)))) + peak
+    peak = extreme(line, largest=True).value
+    shift = Term(where(peak.apply("abs") < math.inf, peak, 0))
+    return log(_total([exp(term - shift) for term in line])) + shift
 
 
 def _log_softmax(line: Line, half_to_float: bool) -> list[Line]:
-    total = _logsumexp(line)
-    return [[term - total for term in line]]
+    centred = _centred(line)[1]
+    total = log(_total(list(map(exp, centred))))
+    return [[term - total for term in centred]]
 
 
-def _variance(line: Line, correction: float | None = None) -> Term:
-    mean = _total(line) / len(line)
-    return _total([(x - mean) * (x - mean) for x in line]) / (len(line) - (1 if correction is None else correction))
+def _deviations(line: Line) -> Line:
+    """From the mean. Taken relative to the first value, so that they are exactly 0 where all values are equal."""
+    shifted = [x - Term(line[0].value) for x in line]
+    mean = _total(shifted) / len(line)
+    return [x - mean for x in shifted]
+
+
+def _mean_square(deviations: Line, correction: float | None) -> Term:
+    freedom = max(len(deviations) - (1 if correction is None else correction), 0)
+    return _total([x * (x / freedom) for x in deviations])
+
+
+def _standard_deviation(line: Line, correction: float | None) -> Term:
+    """torch squares in double precision. Here the deviations are scaled, so that their squares stay in range."""
+    deviations = _deviations(line)
+    largest = extreme(list(map(magnitude, deviations)), largest=True).value
+    scale = Term(where(largest > 0, largest, 1))
+    return _root(_mean_square([x / scale for x in deviations], correction), 2) * scale
 
 
 def _root(x: Term, degree: float) -> Term:
-    """With no gradient at 0, as for torch's norms and deviations."""
+    """A root whose gradient is 0 at 0, as for torch's norms and deviations."""
     zero = x.value.equals(0)
     return choose(zero, 0, power(choose(zero, 1, x), x.like(1 / degree)))
 
 
 def _norm(line: Line, ord: float) -> list[Line]:
     if not 1 <= ord < 64:
-        raise NotImplementedError
+        raise Untraceable(f"it takes a norm of order {ord:g}")
     return [[_root(_total([power(magnitude(x), x.like(ord)) for x in line]), ord)]]
 
 
@@ -97,7 +116,7 @@ ALONG: dict[str, Callable[..., Any]] = {
     "topk": lambda line, k, largest, sorted: _ordered(line, largest, slice(k)),
     "sort": lambda line, descending, stable=True: _ordered(line, descending),
     "logsumexp": lambda line: [[_logsumexp(line)]],
-    "var": lambda line, correction: [[_variance(line, correction)]],
-    "std": lambda line, correction: [[_root(_variance(line, correction), 2)]],
+    "var": lambda line, correction: [[_mean_square(_deviations(line), correction)]],
+    "std": lambda line, correction: [[_standard_deviation(line, correction)]],
     **{"_softmax": _softmax, "_log_softmax": _log_softmax, "linalg_vector_norm": _norm, "gather": _gather},
 }

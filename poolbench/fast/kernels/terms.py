@@ -1,6 +1,6 @@
 """Values that know their derivatives, and torch's element-wise operations on them, by ATen's names.
 
-Each rule has torch's gradient, also at ties and corners. Truths and whole numbers are held as floats.
+Each rule has torch's gradient, also at ties and corners. Booleans and whole numbers are held as floats.
 """
 
 import itertools
@@ -11,25 +11,26 @@ from typing import Any, Union
 
 import torch
 
+from poolbench.fast.effects import Untraceable
 from poolbench.fast.kernels.values import Number, Value, where
 
 Operand = Union["Term", float]
 Source = tuple[Operand, Callable[[Value], Value]]
 """An input, and what turns the term's gradient into that input's."""
 
-_births = itertools.count()
+_creation_order = itertools.count()
 
 
 @cache
-def _slope_at_a_bound(is_tensor: bool) -> float:
-    """Of `clamp`. It differs between versions of torch, so torch is asked."""
+def _grad_at_a_bound(is_tensor: bool) -> float:
+    """The gradient of `clamp` at its bound. It differs between versions of torch, so torch is asked."""
     x = torch.zeros((), requires_grad=True)
     return torch.autograd.grad(x.clamp(min=x.detach()) if is_tensor else x.clamp(min=0), x)[0].item()
 
 
 class Term:
     def __init__(self, value: Value, *sources: Source, varies: bool = False) -> None:
-        self.value, self.birth = value, next(_births)
+        self.value, self.order = value, next(_creation_order)
         self.sources = [(term, rule) for term, rule in sources if isinstance(term, Term) and term.varies]
         self.varies: bool = varies or bool(self.sources)
 
@@ -66,7 +67,7 @@ def gradients(result: Term, inputs: Sequence[Term]) -> list[Value]:
         waiting += fresh
     zero = result.like(0).value
     totals = {result: zero + 1}
-    for term in sorted(reached, key=lambda each: -each.birth):
+    for term in sorted(reached, key=lambda each: -each.order):
         for source, rule in term.sources:
             totals[source] = totals.get(source, zero) + rule(totals[term])
     return [totals.get(term, zero) for term in inputs]
@@ -165,7 +166,7 @@ def _clamp(x: Term, low: Term | None = None, high: Term | None = None) -> Term:
 
 def _bounded(x: Term, bound: Term, beyond: Value) -> Term:
     def own(g: Value) -> Value:
-        return where(x.value.equals(bound.value), g * _slope_at_a_bound(bound.value.constant is None), g)
+        return where(x.value.equals(bound.value), g * _grad_at_a_bound(bound.value.constant is None), g)
 
     return Term(
         where(beyond, bound.value, x.value),
@@ -175,12 +176,34 @@ def _bounded(x: Term, bound: Term, beyond: Value) -> Term:
 
 
 def _lerp(start: Term, end: Term, weight: Term) -> Term:
-    return start + (end - start) * weight
+    """As torch does, it starts from the nearer end, so that weights of 0 and 1 give that end exactly."""
+    a, b, w = start.value, end.value, weight.value
+    y = where(w.apply("abs") < 0.5, a + (b - a) * w, b - (b - a) * (1 - w))
+    return Term(y, (start, lambda g: g * (1 - w)), (end, lambda g: g * w), (weight, lambda g: g * (b - a)))
+
+
+def _log_of_one_plus(x: Value) -> Value:
+    """Kahan's form, in which the rounding of 1 + x cancels."""
+    rounded = x + 1
+    corrected = where(rounded < math.inf, rounded.apply("log") * (x / (rounded - 1)), rounded)
+    return where(rounded.equals(1), x, corrected)
+
+
+def _log1p(x: Term) -> Term:
+    return Term(_log_of_one_plus(x.value), (x, lambda g: g / (x.value + 1)))
 
 
 def _softplus(x: Term, beta: Operand = 1, threshold: Operand = 20) -> Term:
-    linear = (x * beta).value > _value(threshold)
-    return choose(linear, x, log(exp(choose(linear, 0, x * beta)) + 1) / beta)
+    scaled = x.value * _value(beta)
+    is_linear, rise = scaled > _value(threshold), scaled.apply("exp")
+    y = where(is_linear, x.value, _log_of_one_plus(rise) / _value(beta))
+    return Term(y, (x, lambda g: where(is_linear, g, g * rise / (rise + 1))))
+
+
+def _remainder(a: Term, b: Term) -> Term:
+    if not b.value.constant or abs(math.frexp(b.value.constant)[0]) != 0.5:
+        raise Untraceable("it takes a remainder, which a kernel computes exactly only for a power of 2")
+    return a - b * Term((a.value / b.value).apply("floor"))
 
 
 ELEMENTWISE: dict[str, Callable[..., Any]] = {
@@ -189,7 +212,8 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "rsub": lambda a, b, alpha=1: b - a * alpha,
     "mul": lambda a, b: a * b,
     "div": lambda a, b: a / b,
-    "remainder": lambda a, b: a - b * Term((a.value / b.value).apply("floor")),
+    "remainder": _remainder,
+    "log1p": _log1p,
     "neg": lambda x: x * -1,
     "reciprocal": lambda x: x.like(1) / x,
     "rsqrt": lambda x: x.like(1) / sqrt(x),

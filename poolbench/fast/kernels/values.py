@@ -12,6 +12,10 @@ MEANINGS: dict[str, Callable[..., Any]] = {
     **{"abs": np.abs, "floor": np.floor, "sqrt": np.sqrt, "exp": np.exp, "log": np.log, "tanh": np.tanh},
 }
 
+ARITHMETIC = ("+", "-", "*", "/")
+UNFUSED = "unfused"
+"""The detail of arithmetic that must round by itself, as torch's does. Fused, x·x − x·x could be negative."""
+
 Number = Union["Value", float]
 
 
@@ -43,11 +47,11 @@ class Listing:
             return values[0]
         if (name, known[:1]) in (("+", [0]), ("*", [1])):
             return values[1]
-        step = Instruction(name, tuple(each.number for each in values), detail)
-        if step not in self._numbers:
-            self._numbers[step] = len(self.instructions)
-            self.instructions.append(step)
-        return Value(self, self._numbers[step])
+        instruction = Instruction(name, tuple(each.number for each in values), detail)
+        if instruction not in self._numbers:
+            self._numbers[instruction] = len(self.instructions)
+            self.instructions.append(instruction)
+        return Value(self, self._numbers[instruction])
 
     def value(self, number: Number) -> "Value":
         return number if isinstance(number, Value) else self.add("constant", detail=float(number))
@@ -55,22 +59,22 @@ class Listing:
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """A number for each channel, or a truth, which only `where` can take."""
+    """A number for each channel, or the result of a comparison, which only `where` can take."""
 
     listing: Listing
     number: int
 
     @property
     def constant(self) -> float | None:
-        step = self.listing.instructions[self.number]
-        return step.detail if step.name == "constant" else None
+        instruction = self.listing.instructions[self.number]
+        return instruction.detail if instruction.name == "constant" else None
 
     @property
     def truth(self) -> "Value | None":
-        """The t of a value that is `where(t, 1, 0)`."""
-        step = self.listing.instructions[self.number]
-        inputs = [Value(self.listing, number) for number in step.inputs]
-        return inputs[0] if step.name == "where" and [each.constant for each in inputs[1:]] == [1, 0] else None
+        """If this value is `where(comparison, 1, 0)`, that comparison."""
+        instruction = self.listing.instructions[self.number]
+        inputs = [Value(self.listing, number) for number in instruction.inputs]
+        return inputs[0] if instruction.name == "where" and [each.constant for each in inputs[1:]] == [1, 0] else None
 
     def apply(self, name: str, *others: Number) -> "Value":
         return self.listing.add(name, self, *others)

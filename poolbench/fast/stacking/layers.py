@@ -1,4 +1,4 @@
-"""Layers that compute for all M members of a cohort at once.
+"""Layers that compute for all M trials of a cohort at once.
 
 Between them, maps are N×(M·C)×H×W in channels_last, and vectors are M×N×F.
 """
@@ -15,12 +15,8 @@ from poolbench.fast.convolutions import dense
 from poolbench.fast.stacking.parameter_buffer import ParameterBuffer
 
 
-def precision(x: Tensor, mixed: bool) -> torch.autocast:
-    """bfloat16 needs no loss scaling, which would tie the members' steps together."""
-    return torch.autocast("cuda" if x.is_cuda else "cpu", torch.bfloat16 if mixed else None, mixed, cache_enabled=False)
-
-
 def join(parts: Sequence[Tensor]) -> Tensor:
+    """The trials' maps or vectors as one stacked value."""
     if parts[0].dim() == 2:
         return torch.stack(list(parts))
     if parts[0].dim() != 4:
@@ -29,12 +25,12 @@ def join(parts: Sequence[Tensor]) -> Tensor:
 
 
 def split(x: Tensor, widths: list[int]) -> Sequence[Tensor]:
-    """By channels. Its gradient is put together in channels_last."""
+    """Divide a map by channels. Its gradient is put together in channels_last."""
     return [part.permute(0, 3, 1, 2) for part in x.permute(0, 2, 3, 1).split(widths, 3)] if len(widths) > 1 else [x]
 
 
-class EachMember(nn.Module):
-    """Any operation, one member at a time."""
+class EachTrial(nn.Module):
+    """Any operation, one trial at a time."""
 
     def __init__(self, operations: Sequence[Callable[..., Any]]) -> None:
         super().__init__()
@@ -42,16 +38,16 @@ class EachMember(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         results = []
-        for member, operation in enumerate(self.operations):
-            own_args, own_kwargs = self._share((args, kwargs), member)
+        for trial, operation in enumerate(self.operations):
+            own_args, own_kwargs = self._share((args, kwargs), trial)
             results.append(operation(*own_args, **own_kwargs))
         return join(results) if isinstance(results[0], Tensor) else _same(results)
 
-    def _share(self, arguments: Any, member: int) -> Any:
+    def _share(self, arguments: Any, trial: int) -> Any:
         def pick(x: Any) -> Any:
             if not isinstance(x, Tensor):
                 return x
-            return x[member] if x.dim() == 3 else x.chunk(len(self.operations), 1)[member]
+            return x[trial] if x.dim() == 3 else x.chunk(len(self.operations), 1)[trial]
 
         return map_aggregate(arguments, pick)
 
@@ -64,66 +60,81 @@ def _same(results: list[Any]) -> Any:
 
 
 class Affine(nn.Module):
-    def __init__(self, layers: Sequence[Any], table: ParameterBuffer) -> None:
+    """The base of the layers that have a weight and perhaps a bias. With `own`, they may leave torch's algorithms."""
+
+    def __init__(self, layers: Sequence[Any], buffer: ParameterBuffer, own: bool = False) -> None:
         super().__init__()
-        self.members = len(layers)
-        self.weight = table.stack([layer.weight for layer in layers])
-        self.bias = None if layers[0].bias is None else table.stack([layer.bias for layer in layers])
+        self.trials, self.may_use_own, self.has_used_own = len(layers), own, False
+        self.weight = buffer.stack([layer.weight for layer in layers])
+        self.bias = None if layers[0].bias is None else buffer.stack([layer.bias for layer in layers])
 
     def flat_bias(self) -> Tensor | None:
         return None if self.bias is None else self.bias.flatten()
 
+    def multiply(self, x: Tensor, weight: Tensor) -> Tensor:
+        """Each trial's dense layer: M×N×F vectors and M×G×F weights give M×N×G, to which the bias is added."""
+        if self.may_use_own and dense.pays(x, weight):
+            self.has_used_own = True
+            return dense.multiply(x, weight, self.bias)
+        # In this order, the weight's gradient comes out in the weight's own layout.
+        return (torch.bmm(weight, x.mT) if self.bias is None else torch.baddbmm(self.bias[..., None], weight, x.mT)).mT
+
 
 class Linear(Affine):
     def forward(self, x: Tensor) -> Tensor:
-        return dense.multiply(x, self.weight, self.bias)
+        return self.multiply(x, self.weight)
 
 
 class BatchNorm(Affine):
-    def __init__(self, layers: Sequence[Any], table: ParameterBuffer) -> None:
-        super().__init__(layers, table)
-        self.momentum, self.eps = layers[0].momentum, layers[0].eps
-        self.mean, self.variance = (_share_buffer(layers, name) for name in ("running_mean", "running_var"))
+    """Follows the mode of the first trial's layer, which its network may keep in evaluation during training."""
+
+    def __init__(self, layers: Sequence[Any], buffer: ParameterBuffer) -> None:
+        super().__init__(layers, buffer)
+        self.layers = tuple(layers)
+        names = "running_mean", "running_var", "num_batches_tracked"
+        self.mean, self.variance, self.batches_seen = (_share_buffer(layers, name) for name in names)
 
     def forward(self, x: Tensor) -> Tensor:
-        wide = x if x.dim() == 4 else x.transpose(0, 1).flatten(1)
+        layer, wide = self.layers[0], x if x.dim() == 4 else x.transpose(0, 1).flatten(1)
+        if layer.training:
+            self.batches_seen.add_(1)
         weight, bias = self.weight.flatten(), self.flat_bias()
-        y = F.batch_norm(wide, self.mean, self.variance, weight, bias, self.training, self.momentum, self.eps)
-        return y if x.dim() == 4 else y.unflatten(1, (self.members, -1)).transpose(0, 1)
+        y = F.batch_norm(wide, self.mean, self.variance, weight, bias, layer.training, layer.momentum, layer.eps)
+        return y if x.dim() == 4 else y.unflatten(1, (self.trials, -1)).transpose(0, 1)
 
 
 def _share_buffer(layers: Sequence[nn.Module], name: str) -> Tensor:
-    whole = torch.cat([getattr(layer, name) for layer in layers])
-    for layer, part in zip(layers, whole.chunk(len(layers)), strict=True):
-        setattr(layer, name, part)
-    return whole
+    """The layers' buffers of this name as one vector, of which each becomes a view."""
+    buffers = [layer.get_buffer(name) for layer in layers]
+    whole = torch.stack(buffers)
+    for buffer, part in zip(buffers, whole, strict=True):
+        buffer.data = part
+    return whole.flatten()
 
 
 class Dropout(nn.Module):
-    """Draws one member's mask and gives it to all, as their common seed demands."""
+    """Has torch draw the mask that one trial would get alone, and gives it to all, since they share their seed."""
 
-    def __init__(self, members: int, rate: float, whole_channels: bool = False) -> None:
+    def __init__(self, trials: int, rate: float, whole_channels: bool) -> None:
         super().__init__()
-        self.members, self.rate, self.whole_channels = members, rate, whole_channels
+        self.trials, self.rate, self.whole_channels = trials, rate, whole_channels
 
     def forward(self, x: Tensor) -> Tensor:
-        if not (self.training and self.rate):
-            return x
         if x.dim() == 3:
-            return x * self._mask(x, x.shape[1:])
-        members: Tensor = x.permute(0, 2, 3, 1).unflatten(3, (self.members, -1))
-        area = (1, 1) if self.whole_channels else x.shape[2:]
-        return (members * self._mask(x, (len(x), *area, 1, members.shape[4]))).flatten(3).permute(0, 3, 1, 2)
-
-    def _mask(self, x: Tensor, shape: Sequence[int]) -> Tensor:
-        scale = 1 / (1 - self.rate) if self.rate < 1 else 0
-        return torch.rand(shape, device=x.device).ge_(self.rate).to(x.dtype).mul_(scale)
+            return x * F.dropout(x.new_ones(x.shape[1:]), self.rate)
+        images, channels = len(x), x.shape[1] // self.trials
+        if self.whole_channels:
+            mask = F.dropout2d(x.new_ones(images, channels, 1, 1), self.rate)
+        else:
+            mask = F.dropout(x.new_ones(images, channels, *x.shape[2:]), self.rate)
+        by_trial: Tensor = x.permute(0, 2, 3, 1).unflatten(3, (self.trials, channels))
+        return (by_trial * mask.permute(0, 2, 3, 1).contiguous().unsqueeze(3)).flatten(3).permute(0, 3, 1, 2)
 
 
 class Flatten(nn.Module):
-    def __init__(self, members: int) -> None:
+    def __init__(self, trials: int) -> None:
         super().__init__()
-        self.members = members
+        self.trials = trials
 
     def forward(self, x: Tensor) -> Tensor:
-        return x if x.dim() == 3 else x.reshape(len(x), self.members, -1).transpose(0, 1)
+        return x if x.dim() == 3 else x.reshape(len(x), self.trials, -1).transpose(0, 1)

@@ -1,4 +1,4 @@
-"""torch's update rules, applied to rows of a table so that each member has its own state and learning rate.
+"""torch's update rules, applied to rows of a buffer so that each trial has its own state and learning rate.
 
 Rates and step counts are tensors on the weights' device, so that a captured step reads their present values.
 """
@@ -14,6 +14,7 @@ from torch.optim.sgd import sgd
 
 from poolbench.fast.stacking.parameter_buffer import ParameterBuffer
 from poolbench.recipe.sections import Training
+from poolbench.training.trial_state import TrialState
 
 
 class Rows(NamedTuple):
@@ -48,12 +49,18 @@ def _adam(rows: Rows, training: Training, decay: float) -> None:
 
 def _sgd(rows: Rows, training: Training, decay: float) -> None:
     options: dict[str, Any] = _SGD | {"lr": rows.rate, "momentum": training.momentum, "nesterov": training.nesterov}
-    sgd([rows.weights], [rows.gradients], list(rows.moments), weight_decay=decay, **options)
+    sgd(
+        [rows.weights],
+        [rows.gradients],
+        list(rows.moments) if training.momentum else [None],
+        weight_decay=decay,
+        **options,
+    )
 
 
 def _rmsprop(rows: Rows, training: Training, decay: float) -> None:
     """Spelled out, because torch's reads the rate on the host."""
-    gradients = rows.gradients.add_(rows.weights, alpha=decay)
+    gradients = rows.gradients.add(rows.weights, alpha=decay)
     square = rows.moments[0].mul_(0.99).addcmul_(gradients, gradients, value=0.01)
     rows.weights.addcdiv_(gradients.mul_(rows.rate), square.sqrt().add_(1e-8), value=-1)
 
@@ -66,47 +73,36 @@ _RULES: dict[str, tuple[Callable[[Rows, Training, float], None], int]] = {
 }
 
 
-class Optimizer:
-    """Each member's moments live in its own dictionary, as views, and so outlast this cohort's make-up.
+class BufferOptimizer:
+    """Each trial's moments stay in its `optimizer_state`, under `name`, as views of this optimiser's matrices."""
 
-    `kinds` has a value for each member. Those with equal values must always have equal rates.
-    """
-
-    def __init__(
-        self,
-        name: str,
-        table: ParameterBuffer,
-        training: Training,
-        decay: float,
-        states: Sequence[dict[str, Tensor]],
-        kinds: Sequence[object],
-    ) -> None:
-        self._training, self._decay = training, decay
-        self._rule, count = _RULES[training.optimizer]
-        values = table.values
+    def __init__(self, name: str, buffer: ParameterBuffer, trials: Sequence[TrialState], weight_decay: float) -> None:
+        self._training, self._decay = trials[0].training, weight_decay
+        self._rule, count = _RULES[self._training.optimizer]
+        values = buffer.values
         moments = [torch.zeros_like(values) for _ in range(count)]
-        for number, moment in enumerate(moments):
-            for row, width, state in zip(moment, table.widths, states, strict=True):
-                key = f"{name}{number}"
+        for key, moment in zip(("first", "second"), moments, strict=False):
+            for row, width, trial in zip(moment, buffer.widths, trials, strict=True):
+                state = trial.optimizer_state[name]
                 state[key] = row[:width].copy_(state[key]) if key in state else row[:width]
+        # Neighbours that always have equal rates are updated in one call. On a plateau each cuts its rate by itself.
+        rates = [trial if self._training.schedule == "plateau" else trial.training.learning_rate for trial in trials]
         self._runs: dict[int, Rows] = {}
         start = 0
-        for _, run in itertools.groupby(kinds if values.numel() else []):
+        for _, run in itertools.groupby(rates if values.numel() else []):
             own = slice(start, start + len(list(run)))
             steps = values.new_zeros((), dtype=torch.float32)
             rate = steps.to(torch.float64 if values.is_cpu else torch.float32, copy=True)  # as the fused rules want it
-            self._runs[start] = Rows(values[own], table.gradients[own], [each[own] for each in moments], steps, rate)
+            self._runs[start] = Rows(values[own], buffer.gradients[own], [each[own] for each in moments], steps, rate)
             start = own.stop
-        self.state = [values, *moments, *(rows.steps for rows in self._runs.values())]
-        """All that a step changes."""
 
     def set_steps(self, taken: int) -> None:
         for rows in self._runs.values():
             rows.steps.fill_(taken)
 
     def set_rates(self, rates: Sequence[float]) -> None:
-        for member, rows in self._runs.items():
-            rows.rate.fill_(min(rates[member], torch.finfo(rows.rate.dtype).max))
+        for trial, rows in self._runs.items():
+            rows.rate.fill_(min(rates[trial], torch.finfo(rows.rate.dtype).max))
 
     def step(self) -> None:
         for rows in self._runs.values():

@@ -1,4 +1,4 @@
-"""A cohort's weights as one matrix with a row for each member, so that an optimiser step is one call."""
+"""A cohort's weights as one matrix with a row for each trial, so that an optimiser step is one call."""
 
 import itertools
 from collections.abc import Sequence
@@ -10,24 +10,26 @@ _ALIGNMENT = 16
 
 
 class ParameterBuffer:
-    """Moves each member's parameters into its row. They stay usable, as views."""
+    """Moves each trial's trainable parameters into its row. They stay usable, as views."""
 
-    def __init__(self, rows: Sequence[Sequence[nn.Parameter]], like: Tensor, channels_last: bool = False) -> None:
+    def __init__(self, weights: Sequence[Sequence[nn.Parameter]], like: Tensor, channels_last: bool = False) -> None:
         self._channels_last = channels_last
-        ends = [
-            list(itertools.accumulate((w.numel() + -w.numel() % _ALIGNMENT for w in row), initial=0)) for row in rows
-        ]
-        self.widths = [row[-1] for row in ends]
+        rows = [[weight for weight in row if weight.requires_grad] for row in weights]
+        sizes = [[weight.numel() + -weight.numel() % _ALIGNMENT for weight in row] for row in rows]
+        self.widths = [sum(row) for row in sizes]
         self.values = like.new_zeros(len(rows), max(self.widths))
         self.gradients = torch.zeros_like(self.values)
         self._starts: dict[int, int] = {}
+        self.gradient_places: dict[int, Tensor] = {}
+        """By the identity of each parameter, the part of `gradients` that is its own."""
         self.leaves: dict[int, tuple[Tensor, Tensor]] = {}
         """What autograd differentiates, each with the place where its gradient goes."""
-        for member, row in enumerate(rows):
-            for weight, start in zip(row, ends[member], strict=False):
+        for trial, row in enumerate(rows):
+            for weight, start in zip(row, itertools.accumulate(sizes[trial], initial=0), strict=False):
                 self._starts[id(weight)] = start
-                weight.data = self.column(self.values, weight)[member].copy_(weight.detach())
-                self.leaves[id(weight)] = weight, self.column(self.gradients, weight)[member]
+                weight.data = self.column(self.values, weight)[trial].copy_(weight.detach())
+                self.gradient_places[id(weight)] = self.column(self.gradients, weight)[trial]
+                self.leaves[id(weight)] = weight, self.gradient_places[id(weight)]
 
     def column(self, matrix: Tensor, weight: Tensor) -> Tensor:
         """The part of every row that lies where `weight` does, shaped M × the weight's shape."""
@@ -37,7 +39,7 @@ class ParameterBuffer:
         return flat.view(-1, *weight.shape)
 
     def stack(self, weights: Sequence[Tensor]) -> Tensor:
-        """The members' copies of one weight as one leaf, which takes their place."""
+        """The trials' copies of one weight as one leaf, which takes their place."""
         leaf = self.column(self.values, weights[0]).detach().requires_grad_()
         for weight in weights:
             del self.leaves[id(weight)]

@@ -1,4 +1,4 @@
-"""A site that pools for all members of a cohort, together with the activation before it."""
+"""A site that pools for all trials of a cohort, together with the activation before it."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,101 +8,94 @@ import torch
 from torch import Tensor, nn
 
 from poolbench.fast.kernels.formulas import Activation
+from poolbench.fast.kernels.planning import is_window_reduction, kernel_weights, plan_kernel
 from poolbench.fast.kernels.pooling import KernelPlan, pool
-from poolbench.fast.stacking.layers import join, precision, split
+from poolbench.fast.kernels.rank_pools import RankPools
+from poolbench.fast.stacking.layers import join, split
+from poolbench.network.random_streams import OwnStream
 from poolbench.operators.rank_pool import RankPool
-from poolbench.plugin.window_pool import WindowPool, suits_kernels
-
-
-class _SigmoidTanh(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, x: Tensor) -> Tensor:
-        y = x.mul(2).sigmoid_().mul_(2).sub_(1)
-        context.save_for_backward(y)
-        return y
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Any:
-        return torch.ops.aten.tanh_backward(gradient, *context.saved_tensors)
-
-
-def tanh(x: Tensor) -> Any:
-    """On large float32 maps, 2·sigmoid(2x) − 1: several times faster on a CPU, and within 2e-7 of tanh."""
-    return _SigmoidTanh.apply(x) if x.is_cpu and x.dtype == torch.float32 and x.dim() == 4 else x.tanh()
-
-
-class Operators(nn.Module):
-    """A site: each member's operator on its own channels. Neighbours of the rank family become one."""
-
-    def __init__(self, operators: Sequence[nn.Module]) -> None:
-        super().__init__()
-        self.counts: list[int] = []
-        self.operators = nn.ModuleList()
-        for geometry, run in itertools.groupby(operators, lambda each: type(each) is RankPool and each.geometry):
-            members: list[Any] = list(run)
-            if isinstance(geometry, bool):
-                self.operators.extend(members)
-                self.counts += [1] * len(members)
-            else:
-                self.operators.append(RankPool(members[0].geometry, [mix for each in members for mix in each.mixes]))
-                self.counts.append(len(members))
-        self._is_empty = all(type(operator) is nn.Identity for operator in operators)
-        self._plans: dict[tuple[object, ...], list[_Group]] = {}
-
-    def windows(self) -> tuple[int, int, int] | None:
-        """Their size, stride and padding, if every operator reads such windows and nothing else."""
-        geometry, *others = {each.geometry if isinstance(each, WindowPool) else None for each in self.operators}
-        usual = geometry and geometry.size and not geometry.ceil_mode and not others
-        return (geometry.size, geometry.stride, geometry.padding) if geometry and usual else None
-
-    def forward(self, x: Tensor, activation: Activation | None = None) -> Tensor:
-        if self._is_empty:
-            return _activated(x, activation)
-        if not suits_kernels(x):
-            groups = self._plan(x, activation, kernels=False)
-        elif not (groups := self._plans.get(key := (x.shape, x.dtype, x.requires_grad, activation, self.training), [])):
-            groups = self._plans[key] = self._plan(x, activation, kernels=True)
-        pooled = []
-        for (operators, widths, job), part in zip(groups, split(x, [sum(each.widths) for each in groups]), strict=True):
-            shares = zip(operators, split(part.detach(), widths), strict=True)
-            pooled.append(
-                pool(part, job, [operator.table_for(share) for operator, share in shares])
-                if job
-                else _call(operators[0], part, activation)
-            )
-        return join(pooled)
-
-    def _plan(self, x: Tensor, activation: Activation | None, kernels: bool) -> list["_Group"]:
-        groups: list[_Group] = []
-        widths = [count * x.shape[1] // sum(self.counts) for count in self.counts]
-        for operator, width in zip(self.operators, widths, strict=True):
-            job = operator.job(x[:, :width], activation) if kernels and isinstance(operator, WindowPool) else None
-            if job and groups and (last := groups[-1]).job and last.job.axes == job.axes:
-                job = KernelPlan(job.axes, (*last.job.formulas, *job.formulas))
-                groups[-1] = _Group([*last.operators, operator], [*last.widths, width], job)
-            else:
-                groups.append(_Group([operator], [width], job))
-        return groups
+from poolbench.plugin.architecture import in_full_precision
 
 
 class _Group(NamedTuple):
-    """One operator with no job; or neighbours with kernels, which share their maps and their backward pass."""
+    """Neighbours with kernels, which share their maps and their backward pass; or one operator with no plan."""
 
     operators: list[Any]
     widths: list[int]
-    job: KernelPlan | None
+    plan: KernelPlan | None
+
+
+class StackedSite(nn.Module):
+    """Applies each trial's operator to that trial's channels. Neighbouring `RankPool`s become one module."""
+
+    def __init__(self, operators: Sequence[nn.Module], kernels: bool = True) -> None:
+        super().__init__()
+        self._kernels, self.operators = kernels, nn.ModuleList()
+        self._counts: list[int] = []
+        """How many trials each of `operators` serves."""
+        for geometry, run in itertools.groupby(operators, lambda each: type(each) is RankPool and each.geometry):
+            neighbours: list[Any] = list(run)
+            if isinstance(geometry, bool):
+                self.operators.extend(neighbours)
+                self._counts += [1] * len(neighbours)
+            else:
+                self.operators.append(RankPools(neighbours))
+                self._counts.append(len(neighbours))
+        self.is_empty = all(type(operator) is nn.Identity for operator in operators)
+        self.refusals: list[str | None] = ["the site does not pool"] * len(operators)
+        """For each trial: None once a kernel has pooled for it in training, or else why none has."""
+        self._groups: dict[tuple[object, ...], list[_Group]] = {}
+
+    def windows(self) -> tuple[int, int, int] | None:
+        """The size, stride and padding of the windows, if every operator reads such windows and nothing else."""
+        geometries: set[Any] = {each.geometry if is_window_reduction(each) else None for each in self.operators}
+        geometry = geometries.pop()
+        is_usual = geometry and geometry.size and not geometry.ceil_mode and not geometries
+        return (geometry.size, geometry.stride, geometry.padding) if is_usual else None
+
+    def forward(self, x: Tensor, activation: Activation | None = None) -> Tensor:
+        if self.is_empty:
+            return _activated(x, activation)
+        if torch.compiler.is_compiling():
+            groups = self._group(x, activation, kernels=False)
+        else:
+            key = x.shape, x.dtype, x.requires_grad, torch.is_grad_enabled(), activation
+            if key not in self._groups:
+                self._groups[key] = self._group(x, activation, self._kernels)
+            groups = self._groups[key]
+        pooled = []
+        for (operators, widths, plan), part in zip(groups, split(x, [sum(g.widths) for g in groups]), strict=True):
+            if plan:
+                shares = zip(operators, split(part.detach(), widths), strict=True)
+                pooled.append(pool(part, plan, [kernel_weights(operator, share) for operator, share in shares]))
+            else:
+                pooled.append(_as_written(operators[0], part, activation))
+        return join(pooled)
+
+    def _group(self, x: Tensor, activation: Activation | None, kernels: bool) -> list[_Group]:
+        groups, first_trial = list[_Group](), 0
+        for operator, count in zip(self.operators, self._counts, strict=True):
+            width = count * x.shape[1] // sum(self._counts)
+            found = plan_kernel(operator, x[:, :width], activation) if kernels else None
+            plan = found if isinstance(found, KernelPlan) else None
+            if kernels and torch.is_grad_enabled() and self.refusals[first_trial] is not None:
+                self.refusals[first_trial : first_trial + count] = [None if plan else str(found)] * count
+            first_trial += count
+            if plan and groups and (last := groups[-1]).plan and last.plan.axes == plan.axes:
+                plan = KernelPlan(plan.axes, (*last.plan.formulas, *plan.formulas))
+                groups[-1] = _Group([*last.operators, operator], [*last.widths, width], plan)
+            else:
+                groups.append(_Group([operator], [width], plan))
+        return groups
 
 
 def _activated(x: Tensor, activation: Activation | None) -> Tensor:
-    activated: Tensor = x if activation is None else tanh(x) if activation == "tanh" else x.relu()
-    return activated
+    return x if activation is None else x.tanh() if activation == "tanh" else x.relu()
 
 
-def _call(operator: nn.Module, x: Tensor, activation: Activation | None) -> Tensor:
-    """Others' code runs in full precision, on a copy that it cannot damage a neighbour through."""
-    own, wide = x, torch.promote_types(x.dtype, torch.float32)
-    if type(operator) is not RankPool:
-        own = x.to(wide, memory_format=torch.channels_last, copy=True)
-    with precision(x, mixed=False):
-        pooled: Tensor = operator(_activated(own, activation))
-    return pooled.to(x.dtype, memory_format=torch.channels_last)
+def _as_written(operator: nn.Module, x: Tensor, activation: Activation | None) -> Tensor:
+    """Users' code gets a copy, so that it cannot damage a neighbour's channels."""
+    if type(operator) is not RankPools:
+        # Random numbers are laid down in memory order, so a random operator needs the layout that it has alone.
+        x = x.clone(memory_format=torch.contiguous_format if isinstance(operator, OwnStream) else torch.channels_last)
+    return in_full_precision(operator, _activated(x, activation)).contiguous(memory_format=torch.channels_last)

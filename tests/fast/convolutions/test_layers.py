@@ -81,19 +81,12 @@ def test_dense_layers_are_torchs(shape):
     torch.testing.assert_close(*((y, *torch.autograd.grad(y.square().sum(), leaves)) for y in results))
 
 
-def test_several_threads_leave_convolutions_to_torch(monkeypatch):
-    x, weight = torch.empty(64, 64, 16, 16), torch.empty(64, 3, 3, 64)
-    assert winograd.pays(x, weight, (16, 16))
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    assert not winograd.pays(x, weight, (16, 16))
-
-
 @pytest.mark.usefixtures("kernels_everywhere")
 @pytest.mark.parametrize(("size", "stride", "padding"), [(3, 1, 1), (3, 2, 1), (1, 2, 0), (2, 3, 2), (3, 1, 0)])
 def test_a_stacked_convolution_is_torchs_on_the_smallest_maps(size, stride, padding):
     layers = [torch.nn.Conv2d(5, 7, size, stride, padding).double() for _ in range(2)]
     table = ParameterBuffer([list(layer.parameters()) for layer in layers], layers[0].weight, channels_last=True)
-    conv = Conv(layers, table, shared_input=False)
+    conv = Conv(layers, table, shared_input=False, own=True)
     for shape in itertools.product(range(max(size - 2 * padding, 1), 5), repeat=2):
         x = torch.randn(3, 10, *shape, dtype=torch.float64, requires_grad=True)
         results = conv(x), F.conv2d(x, conv.weight.flatten(0, 1), conv.bias.flatten(), stride, padding, groups=2)

@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,8 +13,7 @@ from poolbench.fast.convolutions import products
 from poolbench.fast.cuda import capture
 from poolbench.fast.kernels import launching
 from poolbench.network import random_streams as streams
-from poolbench.study import cohorts as grouping
-from poolbench.study import preflight as survey
+from poolbench.study import cohorts, preflight
 
 
 class Tape(TorchDispatchMode):
@@ -40,6 +40,9 @@ class Tape(TorchDispatchMode):
         for call in self.calls:
             call()
 
+    def reset(self):
+        self.calls = None
+
 
 def imitated_record(step, sources):
     tape, built, drawing_from = Tape(), launching._built, streams.drawing_from
@@ -59,7 +62,7 @@ def imitated_record(step, sources):
         patch.setattr(launching, "_built", taped_kernel)
         patch.setattr(streams, "drawing_from", taped_stream)
         result = step()
-    return tape.replay, result
+    return tape, result
 
 
 @pytest.fixture(params=["imitation", "cuda"])
@@ -72,9 +75,9 @@ def gpu(request, monkeypatch):
     monkeypatch.setattr(capture, "can_capture", lambda device: True)
     monkeypatch.setattr(capture, "record", imitated_record)
     monkeypatch.setattr(products, "serves", lambda a, b: False)  # as on a GPU
-    monkeypatch.setitem(grouping._ABREAST, "cpu", grouping._ABREAST["cuda"])
+    monkeypatch.setitem(cohorts._MOST_SIDE_BY_SIDE, "cpu", cohorts._MOST_SIDE_BY_SIDE["cuda"])
     monkeypatch.setattr(
-        "poolbench.study.stages.Surveyor", lambda plan, *given: survey.Surveyor(plan, *given[:-1], True)
+        "poolbench.study.stages.run_preflight", lambda *given: preflight.run_preflight(*given[:-1], True)
     )
     return "cpu"
 
@@ -85,14 +88,14 @@ def graphs(gpu, monkeypatch):
     counts, record = [], capture.record
 
     def counting(*given):
-        (replay, result), number = record(*given), len(counts)
+        (graph, result), number = record(*given), len(counts)
         counts.append(0)
 
         def counted():
             counts[number] += 1
-            replay()
+            graph.replay()
 
-        return counted, result
+        return SimpleNamespace(replay=counted, reset=graph.reset), result
 
     monkeypatch.setattr(capture, "record", counting)
     return counts

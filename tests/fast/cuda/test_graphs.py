@@ -1,7 +1,10 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from poolbench import create_operator
+from poolbench.fast import fallback
 from poolbench.fast.cuda import capture
 from poolbench.operators import poolbench_operators
 from poolbench.training import checkpoint, loop
@@ -70,8 +73,8 @@ def test_captured_equals_uncaptured(name, gpu, graphs, run, study):
 
 def test_cohorts_side_by_side_repeat_and_equal_cohorts_alone(gpu, run, study, numbers, monkeypatch):
     monkeypatch.setattr(loop, "_TURN_STEPS", 2)
-    sizes, interleave = [], loop.interleave
-    monkeypatch.setattr(loop, "interleave", lambda all, device: sizes.append(len(all)) or interleave(all, device))
+    sizes, interleave = [], fallback.interleave
+    monkeypatch.setattr(fallback, "interleave", lambda all, device: sizes.append(len(all)) or interleave(all, device))
     together, again = (numbers(run(study("adam") | {"seeds": 2}, device=gpu, store=store)) for store in "ab")
     alone = [numbers(run(study("adam") | {"seeds": [seed]}, device=gpu, store="c")) for seed in range(2)]
     assert sizes == [2, 2, 1, 1]
@@ -100,21 +103,25 @@ def test_a_resumed_study_gives_the_same_numbers(gpu, graphs, run, study, numbers
         ("1 + 0 * x.max().item()", "it reads values on the host"),
         ("1 + 0 * x[x > 0].sum()", "it reads values on the host"),
         ("1 + self.training * random.random()", "it draws random numbers on the host"),
-        ("1 + self.calls // 1000", "it keeps state in the attribute calls"),
+        ("1 + self.calls // 1000", "it keeps state in operator.calls"),
     ],
 )
 def test_what_cannot_be_captured_runs_uncaptured_and_apart(factor, reason, gpu, graphs, run, recipe, write, trained):
     plugin = write("awkward.py", AWKWARD.replace("FACTOR", factor).replace("COUNTS", str("calls" in factor)))
     report = run(recipe | {"plugins": [plugin], "operators": ["awkward"], "seeds": 1}, device=gpu)
     assert report.ok
-    assert any(note.startswith(f"awkward runs without a CUDA graph ({reason}") for note in report.notes)
-    assert sorted((len(cohort.entrants), cohort.capture) for cohort in trained) == [(1, False), (2, True)]
+    assert report.settings[0].operators[0].fast_paths["graph"].startswith(reason)
+    assert any(note.startswith("With awkward") for note in report.notes)
+    assert sorted((len(cohort.trials), "graph" not in cohort.ruled_out) for cohort in trained) == [
+        (1, False),
+        (2, True),
+    ]
     assert len(graphs) == 1
 
 
 def test_a_graph_that_computes_something_else_is_not_used(gpu, run, recipe, numbers, monkeypatch, capsys):
     plain = run(recipe | {"execution": {"capture": False}}, device=gpu, store="plain")
-    monkeypatch.setattr(capture, "record", lambda step, sources: (lambda: None, step()))
+    monkeypatch.setattr(capture, "record", lambda step, sources: (SimpleNamespace(replay=list, reset=list), step()))
     assert numbers(run(recipe, device=gpu, quiet=False)) == numbers(plain)
     assert "tried again without a CUDA graph: replayed, a step computes something else" in capsys.readouterr().err
 

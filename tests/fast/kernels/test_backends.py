@@ -69,7 +69,7 @@ def test_no_access_leaves_its_tensor(device):
 
 def test_tensors_that_do_not_fit_together_are_refused():
     for other in (torch.empty(1, 3, 3, 4), torch.empty(2, 3, 3, 5), torch.empty(2, 3, 3, 8)[..., ::2]):
-        with pytest.raises(ValueError, match="a kernel's tensors must"):
+        with pytest.raises((ValueError, launching.KernelError), match="a kernel's tensors must"):
             launch(shifted, (1, 1), (torch.empty(2, 3, 3, 4), other))
 
 
@@ -80,9 +80,9 @@ def test_tensors_that_do_not_fit_together_are_refused():
 def test_pooling_is_what_torch_computes(device, name, geometry, dtype):
     source, pool = torch.Generator().manual_seed(0), create_operator(name, channels=19, **geometry).to(device, dtype)
     x = (torch.randint(-4, 5, (3, 19, 7, 6), generator=source) / 4).to(device, dtype).requires_grad_()
-    fast, plain, leaves = pool(x), pool.plainly(x), [x, *pool.parameters()]
+    fast, plain, leaves = pool(x), pool.pool(x), [x, *pool.parameters()]
     grad = torch.randn(plain.shape, generator=source).to(plain)
-    assert pool.job(x, None)
+    assert pool.shortcut.refusal is None
     torch.testing.assert_close(fast, plain)
     torch.testing.assert_close(*(torch.autograd.grad(y, leaves, grad) for y in (fast, plain)))
 

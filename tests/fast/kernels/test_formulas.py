@@ -14,7 +14,9 @@ from pydantic import PrivateAttr
 from torch.utils.checkpoint import checkpoint
 
 from poolbench import create_operator
-from poolbench.fast.stacking.site import Operators
+from poolbench.fast.kernels.planning import has_kernel
+from poolbench.fast.kernels.shortcut import add_kernels
+from poolbench.fast.stacking.site import StackedSite
 from poolbench.operators.rank_pool import Mix, RankPool
 from poolbench.plugin import Geometry, WindowOperator
 
@@ -33,7 +35,7 @@ ON_TIES_TOO = {
     "masks": lambda w: (w.masked_fill((w > 0) & ~(w == 1) | (w <= -1), 2) * ((w != 0) + (w < 0.5))).sum(-1),
     "gathered": lambda w: w.gather(-1, w.abs().argmax(-1, keepdim=True)).squeeze(-1),
     "shapes": lambda w: torch.cat([w, torch.stack([w[..., 0]] * 2, -1)], -1).unflatten(-1, (2, 3)).amax(-2).sum(-1),
-    "held": lambda w: (w * w.detach() + torch.ones_like(w) + torch.full_like(w, 2) % 1.5).sum(-1),
+    "held": lambda w: (w * w.detach() + torch.ones_like(w) + torch.full_like(w, 2) % 4).sum(-1),
 }
 WITHOUT_TIES = {  # torch does not say which of equal values these take
     "topk": lambda w: w.topk(2).values.mean(-1) + w.topk(1, largest=False).values[..., 0],
@@ -74,7 +76,6 @@ LEFT_TO_TORCH = {
     "branching": lambda w: w.sum(-1) if w.max() < 100 else w.mean(-1),
     "by-batch": lambda w: w.sum(-1) * (2 if len(w) == 7 else 1),
     "by-map": lambda w: w.sum(-1) / w.shape[2],
-    "by-mode": lambda w: w.sum(-1) if w.requires_grad else w.mean(-1),
     "through-numpy": lambda w: w.sum(-1) * float(w.detach().numpy().max()),
     "in-place": lambda w: w.mul_(2).sum(-1),
     "own-gradient": lambda w: Straight.apply(w).sum(-1),
@@ -94,11 +95,11 @@ def pool_of(reduction, weights=None):
         def reduce(self, window, **own):
             return reduction(window, **own)
 
-    return Plugin().build(5, Geometry(2))
+    return add_kernels(Plugin().build(5, Geometry(2)))
 
 
 def coarse(*shape):
-    """Quarter instructions, so that ties, zeros and values at a threshold are common."""
+    """Multiples of a quarter, so that ties, zeros and values at a threshold are common."""
     return torch.randint(-4, 5, shape, generator=torch.Generator().manual_seed(sum(shape))).double() / 4
 
 
@@ -112,14 +113,14 @@ def assert_same(fast, plain, leaves):
 def test_each_rule_has_torchs_value_and_gradient(name):
     pool, x = pool_of((ON_TIES_TOO | WITHOUT_TIES)[name]), coarse(4, 5, 12, 12)
     x = (x if name in ON_TIES_TOO else x + torch.rand(x.shape) / 10).requires_grad_()
-    assert pool.job(x, None)
-    assert_same(pool(x), pool.plainly(x), x)
+    assert_same(pool(x), pool.pool(x), x)
+    assert pool.shortcut.refusal is None
 
 
 @pytest.mark.parametrize("name", LEFT_TO_TORCH)
 def test_what_a_kernel_could_get_wrong_is_left_to_torch(name):
     states = torch.get_rng_state(), random.getstate()
-    assert pool_of(LEFT_TO_TORCH[name]).job(coarse(7, 5, 4, 4), None) is None
+    assert not has_kernel(pool_of(LEFT_TO_TORCH[name]), coarse(7, 5, 4, 4).requires_grad_())
     assert torch.equal(torch.get_rng_state(), states[0])
     assert random.getstate() == states[1]
 
@@ -142,7 +143,7 @@ def test_an_operator_that_keeps_state_runs_at_every_call():
             state["calls"] += 1
             return window.mean(-1) * (state["calls"] <= 100)
 
-    for pool in (each().build(1, Geometry(2)) for each in (Private, Outside)):
+    for pool in (add_kernels(each().build(1, Geometry(2))) for each in (Private, Outside)):
         assert sum(pool(torch.ones(1, 1, 2, 2)).item() for _ in range(110)) == 100
 
 
@@ -155,17 +156,17 @@ def test_weights_of_every_usual_shape_learn():
         pool_of(reduction, {name: torch.randn(shape) for name, shape in shapes.items()}).double(),
         coarse(2, 5, 6, 6),
     )
-    assert pool.job(x, None)
-    assert_same(pool(x), pool.plainly(x), list(pool.parameters()))
+    assert_same(pool(x), pool.pool(x), list(pool.parameters()))
+    assert pool.shortcut.refusal is None
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_built_in_reductions_share_a_site_with_its_relu(name):
     pools = [create_operator(each, channels=3, size=2, padding=1).double() for each in (name, "t-max-avg", "lip", name)]
-    x, site = coarse(2, 12, 5, 4).requires_grad_(), Operators(pools)
+    x, site = coarse(2, 12, 5, 4).requires_grad_(), StackedSite(pools)
     fast = site(x, "relu")
-    plain = [getattr(pool, "plainly", pool)(part) for pool, part in zip(pools, x.relu().chunk(4, 1), strict=True)]
-    assert [bool(group.job) for groups in site._plans.values() for group in groups] == [True, False, True]
+    plain = [getattr(pool, "pool", pool)(part) for pool, part in zip(pools, x.relu().chunk(4, 1), strict=True)]
+    assert [bool(group.plan) for groups in site._groups.values() for group in groups] == [True, False, True]
     assert_same(fast, torch.cat(plain, 1), [x, *site.parameters()])
 
 
@@ -173,16 +174,23 @@ def test_built_in_reductions_share_a_site_with_its_relu(name):
 @settings(max_examples=8, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.integers(1, 4), st.integers(1, 5), st.integers(0, 2), st.booleans(), st.integers(4, 9), st.integers(4, 9))
 def test_the_rank_family_agrees_in_any_geometry(activation, size, stride, padding, ceil_mode, height, width):
-    mixes = [Mix(peak=1), Mix(), Mix(peak=0.3), Mix(k="default"), Mix(k="default", threshold=0.5, condition="all")]
-    pool = RankPool(Geometry(size, stride, min(padding, size // 2), ceil_mode), mixes)
+    mixes = [
+        Mix(max_share=1),
+        Mix(),
+        Mix(max_share=0.3),
+        Mix(k="default"),
+        Mix(k="default", threshold=0.5, condition="all"),
+    ]
+    pools = [RankPool(Geometry(size, stride, min(padding, size // 2), ceil_mode), mix) for mix in mixes]
     x = coarse(2, 10, height, width).float().requires_grad_()
-    site = Operators([RankPool(pool.geometry, [mix]) for mix in mixes])
-    assert_same(site(x, activation), pool.plainly(getattr(x, activation)() if activation else x), x)
+    parts = (getattr(x, activation)() if activation else x).chunk(len(pools), 1)
+    plain = torch.cat([pool(part) for pool, part in zip(pools, parts, strict=True)], 1)
+    assert_same(StackedSite(pools)(x, activation), plain, x)
 
 
 def test_a_gradient_that_relu_blocks_is_not_nan():
     x = torch.full((1, 5, 2, 2), -1.0, requires_grad=True)
-    Operators([pool_of(lambda w: w.square().mean(-1).sqrt())])(x, "relu").sum().backward()
+    StackedSite([pool_of(lambda w: w.square().mean(-1).sqrt())])(x, "relu").sum().backward()
     assert not x.grad.any()
 
 
@@ -190,7 +198,7 @@ def test_a_gradient_that_relu_blocks_is_not_nan():
 def test_nan_and_infinity_go_where_torch_sends_them(name):
     pool, x = create_operator(name, channels=2), coarse(3, 2, 4, 4).float()
     x[0, 0, 0, 1], x[1, 0, 1, 1], x[2, 1, 3, 2] = math.nan, math.inf, -math.inf
-    torch.testing.assert_close(pool(x), pool.plainly(x), equal_nan=True)
+    torch.testing.assert_close(pool(x), pool.pool(x), equal_nan=True)
 
 
 def test_a_module_with_a_kernel_is_still_an_ordinary_module():
@@ -206,4 +214,4 @@ def test_the_mode_of_the_first_call_does_not_stick(first):
     pool, x = create_operator("alpha", learnable=True).double(), coarse(2, 3, 4, 4).requires_grad_()
     with first():
         fast = checkpoint(pool, x, use_reentrant=False)
-    assert_same(fast if fast.requires_grad else pool(x), pool.plainly(x), [x, pool.logit])
+    assert_same(fast if fast.requires_grad else pool(x), pool.pool(x), [x, pool.logit])

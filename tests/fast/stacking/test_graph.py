@@ -1,4 +1,3 @@
-import copy
 import random
 
 import pytest
@@ -10,16 +9,16 @@ from poolbench.architectures.blocks import SimpleCnn
 from poolbench.architectures.resnet import ResNet18
 from poolbench.architectures.speedrun import SpeedrunCnn
 from poolbench.fast import compilation
-from poolbench.fast.buffered_model import Team
+from poolbench.fast.buffered_model import BufferedModel
 from poolbench.fast.convolutions import winograd
-from poolbench.network.assembly import NetworkSpec, assemble
+from poolbench.fast.eligibility import examine
+from poolbench.network.assembly import NetworkSpec
+from poolbench.operators.alpha import Alpha
 from poolbench.operators.attention import Universal
 from poolbench.operators.soft import SoftPool
-from poolbench.operators.standard import Alpha, AvgTopK, Max
+from poolbench.operators.standard import AvgTopK, Max
 from poolbench.plugin import Architecture, Site
 from poolbench.recipe.sections import Pool, Training
-from poolbench.study.inspection import probe
-from poolbench.training.cohort import WorkerContext
 from poolbench.training.trial_state import TrialState
 
 
@@ -50,19 +49,23 @@ def branching(twist=lambda module, x: x):
     return Plugin()
 
 
-def spec(architecture, operator=None):
-    return NetworkSpec(architecture, Pool(), operator or Max(), (3, 9, 9), 5)
+WITH_DROPOUT = branching(lambda module, x: F.dropout(x, 0.5, module.training))
 
 
-def team_of(architecture, operators, device="cpu", compile=False):
-    networks = [assemble(spec(architecture, operator), seed) for seed, operator in enumerate(operators)]
-    for network in networks:
-        network.model.to(device, torch.float64)
-    plain = [copy.deepcopy(network.model) for network in networks]
-    training = Training(optimizer="rmsprop" if device == "meta" else "sgd", learning_rate=0.01, batch_size=6)
-    team = Team([TrialState(network, training) for network in networks], stackable=True, compile=compile)
-    team.start_epoch(0)
-    return team, plain
+def specs(architecture, operators, side=9):
+    return [NetworkSpec(architecture, Pool(), operator, (3, side, side), 5) for operator in operators]
+
+
+def stack_of(specs, device="cpu", compile=False):
+    """The stacked model, and a second copy of each of its networks. Each has a seed of its own."""
+    optimizer = "rmsprop" if device == "meta" else "sgd"
+    training = Training(optimizer=optimizer, learning_rate=0.01, batch_size=6, precision="float64")
+    stacked, plain = (
+        [TrialState(each, training, seed, torch.device(device)) for seed, each in enumerate(specs)] for _ in range(2)
+    )
+    model = BufferedModel(stacked, ["stacking", "kernels", "convolutions", *["compile"] * compile])
+    model.start_epoch(0)
+    return model, [trial.network.model for trial in plain]
 
 
 def batch(device="cpu"):
@@ -72,32 +75,29 @@ def batch(device="cpu"):
 
 @pytest.mark.parametrize("architecture", [branching(), ResNet18(), SpeedrunCnn(width=4)], ids=lambda each: each.name)
 @pytest.mark.usefixtures("kernels_everywhere")
-def test_a_stack_computes_and_differentiates_each_member_as_its_own_module_does(architecture):
-    team, models = team_of(architecture, [Alpha(), SoftPool()])
+def test_a_stack_computes_and_differentiates_each_trial_as_its_own_module_does(architecture):
+    stack, models = stack_of(specs(architecture, [Alpha(), SoftPool()]))
     images, targets = batch()
-    for scores, member, model in zip(team.step(images, targets), team.members, models, strict=True):
+    for scores, trial, model in zip(stack.step(images, targets), stack.trials, models, strict=True):
         expected = model.train()(images).log_softmax(1)
         (-(expected * targets).sum() / 6).backward()
         torch.testing.assert_close(scores, expected)
         torch.testing.assert_close(
-            list(member.network.model.parameters()), [w - 0.01 * w.grad for w in model.parameters()]
+            list(trial.network.model.parameters()), [w - 0.01 * w.grad for w in model.parameters()]
         )
 
 
 @pytest.mark.usefixtures("kernels_everywhere")
 def test_rows_that_no_window_reads_are_not_computed(monkeypatch):
-    networks = [assemble(NetworkSpec(SimpleCnn(), Pool(), each, (3, 32, 32), 5), 0) for each in (Alpha(), SoftPool())]
-    models = [copy.deepcopy(network.model.double()) for network in networks]
-    team = Team([TrialState(network, Training(optimizer="sgd")) for network in networks], stackable=True)
+    stack, models = stack_of(specs(SimpleCnn(), [Alpha(), SoftPool()], side=32))
     sizes, convolve, images = [], winograd.convolve, torch.rand(6, 3, 32, 32).double()
     monkeypatch.setattr(winograd, "convolve", lambda *given: sizes.append(given[-1]) or convolve(*given))
-    team.start_epoch(0)
-    team.step(images, batch()[1])
+    stack.step(images, batch()[1])
     assert sizes == [[12, 12]] * 2 + [[4, 4]] * 2
-    for network, model in zip(networks, models, strict=True):
+    for trial, model in zip(stack.trials, models, strict=True):
         (-(model(images).log_softmax(1) * batch()[1]).sum() / 6).backward()
-        expected = [w - 0.001 * w.grad for w in model.parameters()]
-        torch.testing.assert_close(list(network.model.parameters()), expected, rtol=0, atol=1e-12)
+        expected = [w - 0.01 * w.grad for w in model.parameters()]
+        torch.testing.assert_close(list(trial.network.model.parameters()), expected, rtol=0, atol=1e-12)
 
 
 @pytest.mark.parametrize(
@@ -106,12 +106,12 @@ def test_rows_that_no_window_reads_are_not_computed(monkeypatch):
         (lambda module, x: F.dropout(x, 0.5, module.training), None),
         (lambda module, x: x if x.sum() > 0 else -x, "control flow"),
         (lambda module, x: x * random.uniform(1, 2) if module.training else x, "random choices"),
-        (lambda module, x: x + torch.randn_like(x) * module.training, "random layers"),
+        (lambda module, x: x + torch.randn_like(x) * module.training, "random numbers"),
         (lambda module, x: x * module.out.bias[0], "directly"),
     ],
 )
 def test_what_cannot_be_stacked_safely_is_found(twist, reason):
-    found = probe(spec(branching(twist)), WorkerContext(torch.device("cpu"))).unstackable
+    found = examine(*specs(branching(twist), [Max()]), for_gpu=False).ruled_out.get("stacking")
     assert reason in found if reason else found is None
 
 
@@ -137,30 +137,24 @@ def test_what_cannot_be_stacked_trains_alone(run, recipe, write, trained):
     report = run(
         recipe | {"plugins": [write("fussy.py", plugin)], "architecture": "fussy", "seeds": 1, "training": training}
     )
-    assert [len(cohort.entrants) for cohort in trained] == [1, 1, 1]
+    assert [len(cohort.trials) for cohort in trained] == [1, 1, 1]
     assert "one trial at a time" in report.notes[0]
     assert min(each.mean for each in report.leaderboard) > 0.9
 
 
 def test_a_step_never_reads_a_value_from_the_device():
     """The meta device holds no values and does not mix with the CPU."""
-    team, _ = team_of(
-        branching(lambda module, x: F.dropout(x, 0.5, module.training)), [Max(), AvgTopK(), SoftPool()], "meta"
-    )
-    assert team.step(*batch("meta")).shape == (3, 6, 5)
+    stack, _ = stack_of(specs(WITH_DROPOUT, [Max(), AvgTopK(), SoftPool()]), "meta")
+    assert stack.step(*batch("meta")).shape == (3, 6, 5)
 
 
 @pytest.mark.skipif(not compilation.can_compile("cpu"), reason="needs a C++ compiler")
 @pytest.mark.usefixtures("kernels_everywhere")
 def test_compiling_changes_nothing_beyond_rounding():
     def steps(compile):
-        team, _ = team_of(
-            branching(lambda module, x: F.dropout(x, 0.5, module.training)),
-            [AvgTopK(), SoftPool(), Universal()],
-            compile=compile,
-        )
+        stack, _ = stack_of(specs(WITH_DROPOUT, [AvgTopK(), SoftPool(), Universal()]), compile=compile)
         torch.manual_seed(0)
-        return [team.step(*batch()) for _ in range(3)]
+        return [stack.step(*batch()) for _ in range(3)]
 
     counters = torch._dynamo.utils.counters
     counters.clear()
@@ -178,4 +172,4 @@ def test_only_long_trainings_that_pool_with_their_own_code_compile_on_a_cpu():
 def test_without_a_compiler_a_study_still_runs(run, recipe, trained, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert run(recipe | {"execution": {"compile": True}}).ok
-    assert not any(cohort.compile for cohort in trained)
+    assert {cohort.ruled_out["compile"] for cohort in trained} == {"no compiler is installed"}

@@ -1,0 +1,219 @@
+"""Checks a fast model against ordinary PyTorch, before it trains and again in every epoch.
+
+Each trial has a twin: the same network as a `PlainModel`. For an audited step the twin takes the trial's weights,
+buffers and random streams, and computes the same batch. The fast model's own step is the real one, so an audit
+changes no number.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from poolbench.fast.agreement import Disagreement, Observed, Rounding, disagreement, observe
+from poolbench.fast.effects import keeps_state
+from poolbench.fast.paths import PATHS, FastModel, PathFailure
+from poolbench.network.random_streams import RandomState, generator
+from poolbench.training.batches import Batches
+from poolbench.training.cohort_model import CohortModel
+from poolbench.training.plain_model import PlainModel
+from poolbench.training.trial_state import TrialState
+
+STRIKES = 3
+"""A disagreement that could be chance is a mismatch once it has occurred in this many batches in a row."""
+
+
+class Twin:
+    """A trial's network once more, run as it was written."""
+
+    def __init__(self, trial: TrialState, device: torch.device | None = None) -> None:
+        self.trial = TrialState(trial.spec, trial.training, trial.seed, device or trial.device)
+        self._model, self._network = PlainModel(self.trial), self.trial.network
+        self.rounding = Rounding.of(trial.training, trial.device)
+
+    def follow(self, trial: TrialState) -> None:
+        """Take the trial's state, and that of the random generators, as the start of each `run`."""
+        self._network.load(trial.network.tensors())
+        self._buffers = {name: buffer.clone() for name, buffer in self._network.model.named_buffers()}
+        self._random = RandomState.now(self.trial.device)
+        self._streams = _stream_states(trial) if trial.device == self.trial.device else []
+
+    def run(self, images: Tensor, targets: Tensor | None, training: bool, nudge: bool = False) -> Observed:
+        """With `targets`, gradients are taken too. A nudge lasts until the next `follow`."""
+        device = self.trial.device
+        for name, buffer in self._network.model.named_buffers():
+            buffer.copy_(self._buffers[name])
+        for stream, state in zip(self._network.own_streams(), self._streams, strict=False):
+            stream.source(device).set_state(state)
+        if nudge:
+            _scatter(self.trial, self.rounding.nudge, 0, "nudge")
+        self._random.restore(device)
+        self._model.set_training(training)
+        if targets is None:
+            scores, gradients = self._model.scores(images)[0], {}
+        else:
+            scores, gradients = self._model.backward(images, targets)[0], self._model.gradients(0)
+        return observe(scores, gradients, {name: each.clone() for name, each in self._network.model.named_buffers()})
+
+    def drew_random_numbers(self) -> bool:
+        """Whether the last `run` did."""
+        streams = zip(_stream_states(self.trial), self._streams, strict=False)
+        return RandomState.now(self.trial.device) != self._random or not all(itertools.starmap(torch.equal, streams))
+
+
+class Audit:
+    """Raises `PathFailure` at a mismatch."""
+
+    def __init__(self, model: FastModel) -> None:
+        self._model, self._twins = model, [Twin(trial) for trial in model.trials]
+        self._strikes = {True: Counter[int](), False: Counter[int]()}  # in training and in evaluation, by trial
+
+    def is_undecided(self, training: bool) -> bool:
+        """Whether the last batch gave a disagreement that the next must confirm or clear."""
+        return bool(self._strikes[training])
+
+    def admit(self, batches: Iterable[tuple[Tensor, Tensor]], steps: int = 1) -> None:
+        """Audit training steps in which every trial has other weights, and undo them.
+
+        A cohort's trials start alike, and many weights start at 0 or 1. Both would hide a mix-up.
+        """
+        with undone(self._model.trials):
+            for number, trial in enumerate(self._model.trials):
+                _scatter(trial, 0.1, 0.01, "admission", number)
+            self._model.reseed("admission")
+            for step, batch in enumerate(batches):
+                if step >= steps and not self.is_undecided(training=True):
+                    break
+                self.step(*batch)
+
+    def step(self, images: Tensor, targets: Tensor) -> Tensor:
+        return self._check(partial(self._model.step, images, targets), images, targets)
+
+    def evaluate(self, images: Tensor) -> Tensor:
+        return self._check(partial(self._model.scores, images), images, None)
+
+    def _check(self, compute: Callable[[], Tensor], images: Tensor, targets: Tensor | None) -> Tensor:
+        model, training = self._model, targets is not None
+        for twin, trial in zip(self._twins, model.trials, strict=True):
+            twin.follow(trial)
+        scores = compute()
+        random_state, mismatches = RandomState.now(model.device), dict[int, str]()
+        for number, (twin, trial) in enumerate(zip(self._twins, model.trials, strict=True)):
+            buffers = dict(trial.network.model.named_buffers())
+            found = observe(scores[number], model.gradients(number) if training else {}, buffers)
+            expected = twin.run(images, targets, training)
+            if changed := twin.trial.python_state.changed() or trial.python_state.changed():
+                raise PathFailure([trial.key], PATHS, keeps_state(changed))
+            streams = zip(_stream_states(trial), _stream_states(twin.trial), strict=True)
+            if RandomState.now(model.device) != random_state or not all(itertools.starmap(torch.equal, streams)):
+                problem: Disagreement | None = Disagreement("other random numbers were drawn", is_certain=True)
+            else:
+                nudged = partial(twin.run, images, targets, training, nudge=True)
+                problem = disagreement(found, expected, nudged, twin.rounding)
+            strikes = self._strikes[training]
+            if not problem:
+                del strikes[number]
+                continue
+            strikes[number] += 1
+            if problem.is_certain or strikes[number] >= STRIKES:
+                mismatches[number] = problem.description
+        random_state.restore(model.device)
+        if mismatches:
+            raise self._failure(mismatches, "training" if training else "evaluation")
+        return scores
+
+    def _failure(self, mismatches: dict[int, str], mode: str) -> PathFailure:
+        served = {path for number in mismatches for path in self._model.served(number)}
+        paths = [path for path in PATHS if path in served][:1] or PATHS
+        reason = f"in {mode} it differed from ordinary PyTorch: {next(iter(mismatches.values()))}"
+        return PathFailure([self._model.trials[number].key for number in mismatches], paths, reason)
+
+
+class AuditedModel(CohortModel):
+    """Audits a fast model on admission, at the end of every epoch, and on the first batch of every evaluation."""
+
+    def __init__(self, model: FastModel, batches: Batches) -> None:
+        super().__init__(model.trials)
+        self._model, self._batches, self._audit = model, batches, Audit(model)
+        self._is_admitted, self._step = False, 0
+
+    def start_epoch(self, steps_taken: int) -> None:
+        if not self._is_admitted:
+            self._model.start_epoch(steps_taken)
+            self._audit.admit(itertools.islice(self._batches.training(0), STRIKES))
+            self._is_admitted = True
+        self._model.start_epoch(steps_taken)
+        self._step = 0
+
+    def step(self, images: Tensor, targets: Tensor) -> Tensor:
+        self._step += 1
+        # A short last batch bypasses the graph and the compiled code, so the last full one is audited.
+        if self._step != max(self._batches.full_steps, 1) and not self._audit.is_undecided(training=True):
+            return self._model.step(images, targets)
+        scores = self._audit.step(images, targets)
+        for number, trial in enumerate(self.trials):
+            trial.progress.note_paths(self._model.paths(number))
+        return scores
+
+    @torch.no_grad()
+    def predict(self, batches: Iterable[Tensor], tick: Callable[[], None] = lambda: None) -> Tensor:
+        self.set_training(False)
+        scores = list[Tensor]()
+        for images in batches:
+            tick()
+            is_audited = not scores or self._audit.is_undecided(training=False)
+            scores.append(self._audit.evaluate(images) if is_audited else self._model.scores(images))
+        return torch.cat(scores, 1)
+
+    def logits(self, images: Tensor) -> Tensor:
+        return self._model.logits(images)
+
+    def set_rates(self, share: float) -> None:
+        self._model.set_rates(share)
+
+    def set_training(self, training: bool) -> None:
+        self._model.set_training(training)
+
+    def gradients(self, number: int) -> dict[str, Tensor | None]:
+        return self._model.gradients(number)
+
+    def close(self) -> None:
+        self._model.close()
+
+
+@contextmanager
+def undone(trials: Sequence[TrialState]) -> Iterator[Callable[[], None]]:
+    """After the block, the trials' weights, buffers and optimiser state are as before. Yields what puts them back."""
+    states = [state for trial in trials for state in trial.optimizer_state.values()]
+    tensors = [tensor for trial in trials for tensor in trial.network.tensors().values()]
+    saved = [(tensor, tensor.clone()) for tensor in (*tensors, *(each for state in states for each in state.values()))]
+    empty_states = [state for state in states if not state]
+
+    def undo() -> None:
+        for tensor, before in saved:
+            tensor.copy_(before)
+        for state in empty_states:
+            state.clear()
+
+    try:
+        yield undo
+    finally:
+        undo()
+
+
+@torch.no_grad()
+def _scatter(trial: TrialState, relative: float, absolute: float, *stream: object) -> None:
+    """Move each weight at random, by about `relative` times its size and by about `absolute`."""
+    source = generator(*stream)
+    for weight in trial.network.model.parameters():
+        if weight.is_floating_point():
+            noise = torch.empty(weight.shape).uniform_(-2, 2, generator=source).to(weight)
+            weight.addcmul_(noise, weight.abs() * relative + absolute)
+
+
+def _stream_states(trial: TrialState) -> list[Tensor]:
+    return [stream.source(trial.device).get_state() for stream in trial.network.own_streams()]

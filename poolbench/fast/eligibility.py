@@ -1,0 +1,115 @@
+"""Finds, before any training, which fast paths a network's code rules out."""
+
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from poolbench.errors import describe
+from poolbench.fast.audit import STRIKES, Audit
+from poolbench.fast.buffered_model import BufferedModel
+from poolbench.fast.cuda.obstacles import obstacle
+from poolbench.fast.effects import Untraceable, hook_in, keeps_state
+from poolbench.fast.paths import BUFFERED_PATHS, CONVOLUTIONS, GRAPH, PATHS, STACKING, PathFailure
+from poolbench.network.assembly import NetworkSpec
+from poolbench.network.python_state import Snapshot
+from poolbench.network.random_streams import CPU, generator
+from poolbench.recipe.sections import Training
+from poolbench.training.plain_model import PlainModel
+from poolbench.training.trial_state import TrialState
+
+_IMAGES = 3
+"""In each trial batch. Every cohort is audited again at its real batch size."""
+_TRAINING = Training(optimizer="sgd", learning_rate=1e-4, momentum=0, batch_size=_IMAGES)
+
+
+class Eligibility(NamedTuple):
+    ruled_out: dict[str, str]
+    """The reason for each path."""
+    has_shared_state: bool = False
+    """Training one network changes something that another network can see."""
+
+
+def examine(spec: NetworkSpec, for_gpu: bool) -> Eligibility:
+    """On the CPU. With `for_gpu`, also look for what would keep a step from being a CUDA graph."""
+    source = generator("eligibility")
+    batches = [
+        (torch.rand(_IMAGES, *spec.shape, generator=source), torch.rand(_IMAGES, spec.classes, generator=source))
+        for _ in range(STRIKES + 1)
+    ]
+    bystander = TrialState(spec, _TRAINING, 1, CPU)
+    untouched = _snapshot(bystander)
+    trial = TrialState(spec, _TRAINING, 0, CPU)
+    model, places = PlainModel(trial), [weight.data_ptr() for weight in trial.network.model.parameters()]
+    fresh = _snapshot(trial)
+    try:
+        _exercise(model, batches[0])
+        used, warmed = _snapshot(trial), _snapshot(bystander)
+        _exercise(model, batches[1])
+    except Exception as error:  # the real training will show whether this is more than a dislike of the trial batch
+        return Eligibility(dict.fromkeys(PATHS, f"on a trial batch of {_IMAGES} images it raised {_cause(error)}"))
+    # A cache in a global fills once. Anything else that the bystander sees change is state that trials would share.
+    if shared := warmed.changed_since(untouched, but_new_keys=True) or _snapshot(bystander).changed_since(warmed):
+        return Eligibility(dict.fromkeys(PATHS, keeps_state(shared)), has_shared_state=True)
+    caches = set(warmed.changed_since(untouched))
+    if own := [path for path in used.changed_since(fresh) if path not in caches] or _snapshot(trial).changed_since(
+        used
+    ):
+        return Eligibility(dict.fromkeys(PATHS, keeps_state(own)))
+    if reason := hook_in(trial.network.model) or _unusual_weight(model, places):
+        return Eligibility(dict.fromkeys(BUFFERED_PATHS, reason))
+
+    ruled_out = {}
+    if for_gpu:
+        model.set_training(True)
+        if reason := obstacle(partial(model.backward, *batches[0]), CPU):
+            ruled_out[GRAPH] = reason
+    if reason := _stacking_problem([trial, bystander], batches):
+        ruled_out |= dict.fromkeys([STACKING, CONVOLUTIONS], reason)
+    return Eligibility(ruled_out)
+
+
+def _snapshot(trial: TrialState) -> Snapshot:
+    return Snapshot(model=trial.network.model, architecture=trial.spec.architecture, operator=trial.spec.operator)
+
+
+def _exercise(model: PlainModel, batch: tuple[Tensor, Tensor]) -> None:
+    """Do with the network all that the training loop does, but for updating its weights."""
+    model.set_training(True)
+    model.backward(*batch)
+    model.predict([batch[0]])
+
+
+def _unusual_weight(model: PlainModel, places: list[int]) -> str | None:
+    """Why the weights cannot be updated as rows of one buffer. `places` are their addresses before any step."""
+    for (name, weight), place in zip(model.module.named_parameters(), places, strict=True):
+        if weight.requires_grad and weight.grad is None:
+            return f"{name} gets no gradient"
+        if weight.data_ptr() != place:
+            return f"its forward replaces the values of {name}"
+    storages = [weight.untyped_storage().data_ptr() for weight in model.module.parameters()]
+    return "its weights share memory" if len(set(storages)) < len(storages) else None
+
+
+def _stacking_problem(trials: list[TrialState], batches: list[tuple[Tensor, Tensor]]) -> str | None:
+    try:
+        model = BufferedModel(trials, [STACKING])
+        audit = Audit(model)
+        model.start_epoch(0)
+        audit.admit(batches, steps=2)
+        model.set_training(False)
+        with torch.no_grad():
+            for images, _ in batches:
+                audit.evaluate(images)
+                if not audit.is_undecided(training=False):
+                    break
+    except (Untraceable, PathFailure) as refusal:
+        return str(refusal)
+    except Exception as error:  # whatever tracing makes of a plugin's code, that code can still train alone
+        return f"stacked, it raised {_cause(error)}"
+    return None
+
+
+def _cause(error: Exception) -> str:
+    return describe(error).partition("\n")[0]

@@ -1,0 +1,31 @@
+"""torch's own max and average pooling, for any geometry, in the forms that are right and repeatable on each device."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from poolbench.plugin import Geometry, at_least_float32
+
+
+def max_pool(x: Tensor, geometry: Geometry) -> Tensor:
+    if geometry.size:
+        return F.max_pool2d(x, geometry.size, geometry.stride, geometry.padding, ceil_mode=geometry.ceil_mode)
+    # On a CPU, fixed windows would be a little faster alone, but are four times slower in front of a flatten.
+    if x.is_cpu:
+        pooled: Tensor = F.adaptive_max_pool2d(x, geometry.output_size)
+        return pooled
+    # On CUDA, torch's adaptive pooling has no deterministic backward.
+    return geometry.reduce(x, lambda window: window.max(-1).values)
+
+
+def avg_pool(x: Tensor, geometry: Geometry) -> Tensor:
+    wide = at_least_float32(x)
+    if geometry.size:
+        if geometry.padding and not x.is_cpu:
+            # In channels_last, CUDA's backward leaves out the padding (pytorch/pytorch#188344).
+            wide = wide.contiguous()
+        pooled = F.avg_pool2d(wide, geometry.size, geometry.stride, geometry.padding, geometry.ceil_mode, False)
+    elif x.is_cpu:
+        pooled = F.adaptive_avg_pool2d(wide, geometry.output_size)
+    else:
+        pooled = geometry.reduce(wide, lambda window: window.mean(-1))
+    return pooled.to(x.dtype)
