@@ -1,17 +1,21 @@
 """Pass or fail: a report's candidates against its baselines, or a newer report against an older one."""
 
-import json
 from typing import Literal
 
-from poolbench.analysis.leaderboard import analyse
-from poolbench.analysis.samples import Results, gather
-from poolbench.analysis.verdicts import Judged, judge
+from poolbench.analysis.entries import gather
+from poolbench.analysis.leaderboard import analyse, require_measured
+from poolbench.analysis.matching import changes, counterpart, match_settings
+from poolbench.analysis.samples import Results
+from poolbench.analysis.statistics import FEWEST
+from poolbench.analysis.verdicts import Pair, judge
 from poolbench.errors import InputError
 from poolbench.results.metrics import METRICS, MetricName
 from poolbench.results.outcome import Record
-from poolbench.results.report import Comparison, Report, SettingRecord, flatten
+from poolbench.results.report import Comparison, Report
 
 Requirement = Literal["better", "not-worse"]
+
+UNCHANGED = "unchanged"
 
 
 class Check(Record):
@@ -22,6 +26,8 @@ class Check(Record):
 
 
 class Ruling(Record):
+    answer: str = ""
+    """The finding, in one or two sentences."""
     name: str
     gate: Requirement | Literal["no-regression"] | None
     metric: MetricName
@@ -33,8 +39,7 @@ class Ruling(Record):
 
 
 def against_baselines(report: Report, require: Requirement | None) -> Ruling:
-    """`report` is analysed. Of a sweep, only the variant chosen on validation data is held to the gate."""
-    entries = {(each.setting, each.label) for each in report.leaderboard if each.entry}
+    """`report` is analysed, so its comparisons are those of the entries."""
     checks = _completeness(report)
     if require:
         if not report.comparisons:
@@ -42,7 +47,6 @@ def against_baselines(report: Report, require: Requirement | None) -> Ruling:
         checks += [
             _check(pair, f"{pair.candidate} vs {pair.baseline}", *_meets(pair, require, report.margin))
             for pair in report.comparisons
-            if {(pair.setting, pair.candidate), (pair.setting, pair.baseline)} <= entries
         ]
     return _ruling(report, require, checks, report.comparisons, report.notes)
 
@@ -51,25 +55,50 @@ def against_older(
     older: Report, newer: Report, require: Requirement | None, metric: MetricName | None, margin: float | None
 ) -> Ruling:
     """The older report sets the metric and the margin, so that a change cannot loosen its own gate."""
+    require_measured(older, metric or older.metric)
     newer = analyse(newer, metric or older.metric, older.margin if margin is None else margin)
-    matches, current = _match_settings(older, newer), gather(newer)
-    pairs, checks = [], _completeness(newer) + _completeness(older, " in the older report")
+    pairs, missing = _pair_up(older, newer)
+    checks = [*_completeness(newer), *_completeness(older, " in the older report"), *missing]
+    comparisons = judge(pairs, newer.metric, newer.margin, sequential=bool(older.stopped or newer.stopped))
+    for (after, before), pair in zip(pairs, comparisons, strict=True):
+        # Only a loss matters here, so an operator whose results are as they were needs no test.
+        unchanged = require != "better" and _is_unchanged(after, before, newer.metric)
+        outcome = (True, UNCHANGED) if unchanged else _meets(pair, require or "not-worse", newer.margin)
+        checks.append(_check(pair, after.operator.label, *outcome))
+    return _ruling(newer, require or "no-regression", checks, comparisons, changes(older, newer, pairs))
+
+
+def _pair_up(older: Report, newer: Report) -> tuple[list[Pair], list[Check]]:
+    """Each newer result with the older one that it continues, and a failed check for whatever work was dropped."""
+    matches, current = match_settings(older, newer), gather(newer)
+    tuned = {(trial.setting, trial.label) for trial in newer.tuning}
+    pairs, missing = [], []
     for name, results in gather(older).items():
         for before in results:
-            after = _counterpart(before, current[matches[name]]) if name in matches else None
-            if after is None or after.planned < before.planned:
+            after = counterpart(before, current[matches[name]]) if name in matches else None
+            only_tuned = after is None and (matches.get(name), before.operator.label) in tuned
+            if not before.entry and (only_tuned or before.learning.nothing):
+                continue
+            # With `seeds: auto` the results, and not the author of a change, decide how many seeds there are.
+            if after is None or (after.planned < before.planned and not newer.stopped):
                 lost = before.planned - (after.planned if after else 0)
                 reason = f"{lost} of its trials are missing from the newer report"
-                checks.append(Check(setting=name, name=before.operator.label, passed=False, reason=reason))
+                missing.append(Check(setting=name, name=before.operator.label, passed=False, reason=reason))
             if after:
                 pairs.append((after, before))
-    judged = judge(pairs, newer.metric, newer.margin)
-    for (after, before), each in zip(pairs, judged, strict=True):
-        unchanged = not after.shortfall and after.sample(newer.metric) == before.sample(newer.metric)
-        outcome = _meets(each.comparison, require, newer.margin) if require else _holds(each, unchanged)
-        checks.append(_check(each.comparison, after.operator.label, *outcome))
-    notes = _changes(older, newer, pairs)
-    return _ruling(newer, require or "no-regression", checks, [each.comparison for each in judged], notes)
+    return pairs, missing
+
+
+def _is_unchanged(after: Results, before: Results, metric: MetricName) -> bool:
+    """On all the seeds of whichever has fewer. Networks that still learn nothing pass no gate."""
+    if after.shortfall or after.learning.nothing or not before.sound:
+        return False
+    if len(after.seeds) < min(len(before.seeds), FEWEST):
+        return False
+    fewer, more = sorted((after.sample(metric).items(), before.sample(metric).items()), key=len)
+    # Some metrics stay as they were when a network stops learning, as the number of parameters does.
+    collapses = [each.on_seeds(after.seeds & before.seeds).learning.collapsed for each in (after, before)]
+    return set(fewer) <= set(more) and collapses[0] <= collapses[1]
 
 
 def _ruling(
@@ -106,73 +135,9 @@ def _completeness(report: Report, where: str = "") -> list[Check]:
 def _meets(pair: Comparison, require: Requirement, margin: float) -> tuple[bool, str]:
     if pair.interval is None:
         return False, pair.note or "no test"
-    more = f"; about {pair.seeds_needed} seeds would decide" if pair.seeds_needed else ""
+    remedy = "; deciding needs more test data" * pair.needs_test_data
     if require == "better" or pair.verdict in ("better", "equivalent"):
-        return require != "better" or pair.verdict == "better", pair.verdict + more
+        return require != "better" or pair.verdict == "better", pair.verdict + remedy
     if min(METRICS[pair.metric].sign * end for end in pair.interval) >= -margin:
         return True, "the whole interval is within the margin or better"
-    return False, "worse" if pair.verdict == "worse" else f"a loss beyond the margin is not ruled out{more}"
-
-
-def _holds(judged: Judged, unchanged: bool) -> tuple[bool, str]:
-    if unchanged:
-        return True, "unchanged"
-    if judged.comparison.interval is None:
-        return False, judged.comparison.note or "no test"
-    return not judged.drops, f"{'a' if judged.drops else 'no'} significant drop beyond the margin"
-
-
-_WHEN_UNSTATED = {"training.nesterov": False, "training.label_smoothing": 0.0}
-"""What holds for a report from a release that lacked these options."""
-
-
-def _facts(setting: SettingRecord) -> dict[str, object]:
-    """What must agree. Data is known by its content, wherever it lies; extra metrics change no training."""
-    config = {key: value for key, value in setting.config.items() if key not in ("dataset", "evaluation")}
-    return {"the data": setting.data[:12], **_WHEN_UNSTATED, **flatten(config)}
-
-
-def _match_settings(older: Report, newer: Report) -> dict[str, str]:
-    """The newer name of each older setting. One that is just absent counts as missing; one that changed is refused."""
-    needs = METRICS[newer.metric].needs
-
-    def facts(setting: SettingRecord) -> dict[str, object]:
-        extra = {f"evaluation.{needs}": setting.config.get("evaluation", {}).get(needs)} if needs else {}
-        return _facts(setting) | extra
-
-    current = {json.dumps(facts(each), sort_keys=True): each.name for each in newer.settings}
-    matches = {
-        each.name: name for each in older.settings if (name := current.get(json.dumps(facts(each), sort_keys=True)))
-    }
-    taken = set(matches.values())
-    lost = next((facts(each) for each in older.settings if each.name not in matches), None)
-    if lost and (others := [facts(each) for each in newer.settings if each.name not in taken]):
-        differences = [
-            [f"{key} was {lost.get(key)} and is {new.get(key)}" for key in lost | new if lost.get(key) != new.get(key)]
-            for new in others
-        ]
-        nearest = min(differences, key=len)
-        raise InputError(f"the reports cannot be compared: {'; '.join(nearest)}. Run one again to match")
-    return matches
-
-
-def _counterpart(before: Results, current: list[Results]) -> Results | None:
-    """The same operator and parameters; failing that, the same label, as when a default has changed."""
-    own = before.operator
-    same = (each for each in current if (each.operator.operator, each.operator.params) == (own.operator, own.params))
-    return next(same, None) or next((each for each in current if each.operator.label == own.label), None)
-
-
-def _changes(older: Report, newer: Report, pairs: list[tuple[Results, Results]]) -> list[str]:
-    before, after = (flatten(report.environment.model_dump()) for report in (older, newer))
-    notes = [
-        f"{key} was {before.get(key, 'absent')} and is {after.get(key, 'absent')}"
-        for key in before | after
-        if before.get(key) != after.get(key)
-    ]
-    notes += [
-        f"{new.operator.label} had the parameters {old.operator.params} and has {new.operator.params}"
-        for new, old in pairs
-        if new.operator.params != old.operator.params
-    ]
-    return list(dict.fromkeys(notes))
+    return False, "worse" if pair.verdict == "worse" else f"a loss beyond the margin is not ruled out{remedy}"

@@ -5,8 +5,11 @@ from statistics import fmean
 
 import numpy as np
 
-from poolbench.analysis.samples import Results, gather
+from poolbench.analysis.entries import entry_names, gather
+from poolbench.analysis.notes import findings
+from poolbench.analysis.samples import Results
 from poolbench.analysis.verdicts import judge
+from poolbench.errors import InputError
 from poolbench.results.metrics import METRICS, MetricName
 from poolbench.results.report import Rank, Report, Standing
 
@@ -14,28 +17,42 @@ from poolbench.results.report import Rank, Report, Standing
 def analyse(report: Report, metric: MetricName | None = None, margin: float | None = None) -> Report:
     """The report with its analysis done afresh, by default with the recipe's metric and margin."""
     metric, margin = metric or report.metric, report.margin if margin is None else margin
-    settings = gather(report).values()
+    require_measured(report, metric)
+    report = report.model_copy(update={"metric": metric, "margin": margin, "answer": ""})
+    settings = gather(report)
     pairs = [
         (ours, theirs)
-        for results in settings
-        for baselines in [[each for each in results if each.operator.role == "baseline"]]
+        for results in settings.values()
+        for baselines in [[each for each in results if each.entry and each.operator.role == "baseline"]]
         for ours in results
-        if ours.operator.role == "candidate"
+        if ours.entry and ours.operator.role == "candidate"
         for theirs in baselines
+    ]
+    found = [
+        f"in {name}, {note}" if len(settings) > 1 else note for name in settings for note in findings(settings[name])
     ]
     analysed = report.model_copy(
         update={
-            "metric": metric,
-            "margin": margin,
-            "leaderboard": [standing for results in settings for standing in _standings(results, metric)],
-            "comparisons": [each.comparison for each in judge(pairs, metric, margin)],
+            "notes": list(dict.fromkeys([*report.notes, *found])),
+            "leaderboard": [standing for results in settings.values() for standing in _standings(results, metric)],
+            "comparisons": judge(pairs, metric, margin, sequential=report.stopped is not None),
         }
     )
     return analysed.model_copy(update={"ranks": _ranks(analysed)})
 
 
+def require_measured(report: Report, metric: MetricName) -> None:
+    """Trials that train together share their time equally, however slow one of them is."""
+    if metric == "seconds" and report.recipe.get("metric", report.metric) != "seconds":
+        raise InputError(
+            f"the trials of {report.name} were not timed alone, so their seconds say little about the operators:"
+            " run it with --set metric=seconds, or use `poolbench speed`"
+        )
+
+
 def _standings(results: list[Results], metric: MetricName) -> list[Standing]:
-    sign, passed_over = METRICS[metric].sign, _passed_over(results, metric)
+    """Best first. An operator that learned nothing comes after those that did, whatever its score."""
+    sign = METRICS[metric].sign
     standings = [
         Standing(
             setting=each.setting.name,
@@ -47,37 +64,14 @@ def _standings(results: list[Results], metric: MetricName) -> list[Standing]:
             n=len(each.sound),
             failed=each.failed,
             missing=each.missing,
-            entry=each.operator.label not in passed_over,
+            entry=each.entry,
             cost=each.operator.cost,
+            learning_rate=each.learning_rate,
+            learned=not each.learning.bars_verdict(metric),
         )
         for each in results
     ]
-    return sorted(standings, key=lambda each: (each.mean is None, -sign * (each.mean or 0)))
-
-
-def _passed_over(results: list[Results], metric: MetricName) -> set[str]:
-    """The variants that lost on validation data. Without such data none is chosen, and each stands for itself."""
-    sweeps = defaultdict(list)
-    for each in results:
-        if each.operator.sweep:
-            sweeps[each.operator.role, each.operator.sweep].append(each)
-    losers = set()
-    for variants in sweeps.values():
-        scores = {
-            each.operator.label: (not each.shortfall, METRICS[metric].sign * mean)
-            for each in variants
-            if (mean := each.validation_mean(metric)) is not None
-        }
-        if scores:
-            losers |= {each.operator.label for each in variants} - {max(scores, key=scores.__getitem__)}
-    return losers
-
-
-def entry_names(report: Report) -> dict[tuple[str, str], str]:
-    """By setting and label, for each entry: the name that it goes by across settings."""
-    sweeps = {(s.name, o.label): o.sweep for s in report.settings if s.sizes.get("validation") for o in s.operators}
-    entries = [(each.setting, each.label) for each in report.leaderboard if each.entry]
-    return {key: sweeps.get(key) or key[1] for key in entries}
+    return sorted(standings, key=lambda each: (each.mean is None, not each.learned, -sign * (each.mean or 0)))
 
 
 def _ranks(report: Report) -> list[Rank]:
@@ -86,8 +80,8 @@ def _ranks(report: Report) -> list[Rank]:
     names, sign = entry_names(report), METRICS[report.metric].sign
     scores: dict[str, dict[str, float]] = defaultdict(dict)
     for each in report.leaderboard:
-        if each.entry:  # a failed trial ranks its operator last
-            score = -np.inf if each.mean is None or each.failed else round(sign * each.mean, 12)
+        if each.entry:  # an operator that failed or learned nothing ranks last
+            score = -np.inf if each.mean is None or each.failed or not each.learned else round(sign * each.mean, 12)
             scores[each.setting][names[each.setting, each.label]] = score
     unfinished = {each.setting for each in report.leaderboard if each.missing}
     places = defaultdict(list)

@@ -23,10 +23,13 @@ def compare(
 
     if newer_report:
         found = gates.against_older(load_report(report), load_report(newer_report), require, metric, margin)
-        blocks = ruling.changes(found)
+        found.answer = ruling.answer_for_versions(found)
+        headline, *blocks = ruling.changes(found)
     else:
         analysed = analyse(load_report(report), metric, margin)
-        found, blocks = gates.against_baselines(analysed, require), summary.summary(analysed, brief=True)
+        headline, *blocks = summary.summary(analysed, brief=True)
+        found = gates.against_baselines(analysed, require)
+        found.answer = str(headline)
     if format == "json":
         print(found.model_dump_json(indent=2))
     elif format == "junit":
@@ -34,9 +37,9 @@ def compare(
     elif format == "markdown":
         from poolbench.render.markdown import markdown
 
-        print(markdown(found.name, [*ruling.outcome(found)[::-1], *blocks]), end="")
+        print(markdown(found.name, [headline, *ruling.outcome(found)[::-1], *blocks]), end="")
     else:
         from poolbench.render.terminal import show
 
-        show([*blocks, *ruling.outcome(found)])
+        show([headline, *blocks, *ruling.outcome(found)])
     fail_unless(found.passed)

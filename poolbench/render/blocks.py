@@ -16,6 +16,12 @@ class Table:
     notes: list[str] = field(default_factory=list)
 
 
+class Headline(str):
+    """The answer, which a format may set apart from the other sentences."""
+
+    __slots__ = ()
+
+
 Block = Table | str
 
 

@@ -29,8 +29,7 @@ def export(
 
         text = html_page(report)
     elif format == "markdown":
-        *rest, answer = summary(report)
-        text = markdown(report.name, [answer, *rest])
+        text = markdown(report.name, summary(report))
     else:
         text = latex(report) if format == "latex" else spreadsheet(report, sheet)
     if output and (output.is_file() or not output.exists()) and not output.is_symlink():

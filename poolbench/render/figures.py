@@ -32,7 +32,8 @@ _STYLE: Any = {
     "legend.frameon": False,
 }
 _PALETTE = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"]
-_VERDICTS = {"better": "#00785a", "worse": "#c2410c", "equivalent": "#0072B2", "inconclusive": "#666666"}
+_VERDICTS = {"better": "#00785a", "worse": "#c2410c", "equivalent": "#0072B2"}
+_UNDECIDED = "#666666"
 _WIDTH = 7.2
 _MOST_ROWS = 40
 _MOST_SWEEPS = 4
@@ -76,7 +77,7 @@ class Figures:
         pairs = [pair for pair in self.comparisons if {pair.candidate, pair.baseline} <= self._entries]
         if pairs:
             cut = f" The first {_MOST_ROWS} of {len(pairs)}." * (len(pairs) > _MOST_ROWS)
-            caption = f"Each entry's difference from each baseline, with its 95% interval and a dot for each seed.{cut}"
+            caption = f"Each entry's difference from each baseline, with its interval and a dot for each seed.{cut}"
             yield "differences", caption, self._differences(pairs[:_MOST_ROWS])
         sweeps = defaultdict(list)
         for each in self._by_label.values():
@@ -105,7 +106,7 @@ class Figures:
         for row, pair in enumerate(pairs):
             ours, theirs = (self._by_label[label].sample(self.metric) for label in (pair.candidate, pair.baseline))
             seeds = [(value - theirs[key]) * self._shown.scale for key, value in ours.items() if key in theirs]
-            seeds, colour = seeds[:_MOST_POINTS], _VERDICTS[pair.verdict]
+            seeds, colour = seeds[:_MOST_POINTS], _VERDICTS.get(pair.verdict, _UNDECIDED)
             axes.plot(seeds, [row + 0.25] * len(seeds), ".", color=colour, alpha=0.45)
             if pair.interval:
                 axes.plot(np.multiply(pair.interval, self._shown.scale), [row, row], color=colour, linewidth=2)

@@ -10,8 +10,10 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from ruamel.yaml import YAML
 
-from poolbench.analysis.samples import Results, gather
+from poolbench.analysis.entries import gather
+from poolbench.analysis.samples import Results
 from poolbench.render import summary
+from poolbench.render.answer import answer
 from poolbench.render.blocks import Table
 from poolbench.render.figures import Figures
 from poolbench.results.metrics import METRICS
@@ -47,7 +49,7 @@ def html_page(report: Report) -> str:
     many = len(report.settings) > summary.MOST_IN_FULL
     return templates.get_template("page.html").render(
         report=report,
-        answer=summary.answer(report),
+        answer=answer(report),
         faults=summary.faults(report),
         footnotes=summary.footnotes(report),
         overall=[*summary.ranks(report), *(summary.overview(report) if many else [])],

@@ -4,8 +4,9 @@ import unicodedata
 
 from tabulate import tabulate
 
+from poolbench.render.answer import answer
 from poolbench.render.blocks import Table, printable
-from poolbench.render.summary import answer, faults, footnotes, ranks, setting_tables
+from poolbench.render.summary import faults, footnotes, ranks, setting_tables
 from poolbench.results.report import Report
 
 _SPECIAL = {
@@ -31,8 +32,8 @@ def latex(report: Report) -> str:
     floats = [_float(table, start) for table in tables for start in range(0, len(table.rows), _ROWS_A_PAGE)]
     for index in range(_FLOATS_AT_ONCE, len(floats), _FLOATS_AT_ONCE):  # LaTeX holds only so many unplaced floats
         floats[index] = "\\clearpage\n" + floats[index]
-    closing = " ".join(map(escape, [answer(report), *faults(report), *footnotes(report)]))
-    return "\n\n".join(["% Needs \\usepackage{booktabs}.", *floats, closing]) + "\n"
+    closing = " ".join(map(escape, [*faults(report), *footnotes(report)]))
+    return "\n\n".join(["% Needs \\usepackage{booktabs}.", escape(answer(report)), *floats, closing]) + "\n"
 
 
 def escape(text: str) -> str:

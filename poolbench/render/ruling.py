@@ -2,16 +2,30 @@
 
 from xml.etree import ElementTree
 
-from poolbench.analysis.gates import Ruling
-from poolbench.render.blocks import Block, Table, counted, printable
+from poolbench.analysis.gates import UNCHANGED, Ruling
+from poolbench.render.blocks import Block, Headline, Table, counted, printable
 from poolbench.render.summary import by_setting, differences, method
+from poolbench.results.metrics import METRICS
+
+
+def answer_for_versions(ruling: Ruling) -> str:
+    """The answer when a newer report is judged against an older one."""
+    metric = METRICS[ruling.metric]
+    if failed := [check for check in ruling.checks if not check.passed]:
+        rest = f", and {counted(len(failed) - 1, 'more check')} failed" if failed[1:] else ""
+        return f"The newer report fails on {failed[0].name} ({failed[0].reason}){rest}."
+    if ruling.gate == "better":
+        return f"On {metric.title}, every operator is better than in the older report."
+    if sum(check.reason == UNCHANGED for check in ruling.checks) == len(ruling.comparisons):
+        return f"Every operator's {metric.title} is unchanged."
+    return f"On {metric.title}, no operator has lost more than {metric.show_margin(ruling.margin)}."
 
 
 def changes(ruling: Ruling) -> list[Block]:
     """A newer report's differences from an older one."""
     tables = [differences(name, pairs, versions=True) for name, pairs in by_setting(ruling.comparisons).items()]
     notes = [f"Note: {note}." for note in ruling.notes]
-    return [*tables, *notes, *method(ruling.comparisons, ruling.metric, ruling.margin)]
+    return [Headline(ruling.answer), *tables, *notes, *method(ruling.comparisons, ruling.metric, ruling.margin)]
 
 
 def outcome(ruling: Ruling) -> list[Block]:
@@ -33,6 +47,8 @@ def junit(ruling: Ruling) -> str:
     counts = {"tests": str(len(cases)), "failures": str(sum(not passed for _, _, passed, _ in cases)), "errors": "0"}
     root = ElementTree.Element("testsuites", counts)
     suite = ElementTree.SubElement(root, "testsuite", counts, name=printable(ruling.name))
+    properties = ElementTree.SubElement(suite, "properties")
+    ElementTree.SubElement(properties, "property", name="answer", value=printable(ruling.answer))
     for setting, name, passed, reason in cases:
         case = ElementTree.SubElement(suite, "testcase", classname=printable(setting), name=printable(name))
         detail = ElementTree.SubElement(case, "system-out" if passed else "failure")

@@ -4,21 +4,26 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
-from poolbench.analysis.leaderboard import entry_names
-from poolbench.render.blocks import Block, Table, counted, listed
+from poolbench.analysis.entries import entry_names
+from poolbench.render.answer import answer
+from poolbench.render.blocks import Block, Headline, Table, counted, listed
 from poolbench.results.metrics import METRICS, Metric, MetricName
-from poolbench.results.report import Comparison, Report, SettingRecord, Standing, TrialRecord
+from poolbench.results.report import Comparison, Report, SettingRecord, Standing, StopReason, TrialRecord
 
 Row = TypeVar("Row", Standing, Comparison, TrialRecord)
 
 MOST_IN_FULL = 8
 """With more settings than this, the terminal shows a line for each."""
 _MOST_FAULTS = 10
-_PHRASES = {
-    "better": "better than",
-    "worse": "worse than",
-    "equivalent": "equivalent to",
-    "inconclusive": "inconclusive against",
+_DIFFERENCE = "difference [interval]"
+_ENDINGS: dict[StopReason, str] = {
+    "decided": "every comparison is decided",
+    "answered": "the question is answered",
+    "test-data": "what is left open needs more test data",
+    "no-verdict": "more seeds cannot help operators that failed or learned nothing",
+    "max_seeds": "stopping.max_seeds was reached. With a higher limit, the study goes on from the store",
+    "minutes": "stopping.minutes was reached. With a higher limit, the study goes on from the store",
+    "unfinished": "the run was cut short. The same command goes on from the store",
 }
 
 
@@ -36,45 +41,7 @@ def summary(report: Report, brief: bool = False) -> list[Block]:
     else:
         for tables in setting_tables(report, narrow=brief).values():
             blocks += tables
-    return [*blocks, *ranks(report), *faults(report), *footnotes(report), answer(report)]
-
-
-def answer(report: Report) -> str:
-    """The finding, in a sentence."""
-    names, title = entry_names(report), METRICS[report.metric].title
-    start = "Partial result: " if report.partial else ""
-    pairs = [
-        pair
-        for pair in report.comparisons
-        if {(pair.setting, pair.candidate), (pair.setting, pair.baseline)} <= names.keys()
-    ]
-    leader = next((each for each in report.leaderboard if each.n and each.entry), None)
-    if not leader:
-        return f"{start}No trial finished."
-    if not pairs:
-        metric = METRICS[report.metric]
-        score = metric.show(leader.mean) + "%" * metric.fraction
-        return f"{start}{leader.label} leads in {leader.setting}, with {title} {score}."
-    by_candidate = defaultdict(list)
-    for pair in pairs:
-        by_candidate[names[pair.setting, pair.candidate]].append(pair)
-    if len(by_candidate) == len(report.settings) == 1:
-        verdicts = {verdict: [pair.baseline for pair in pairs if pair.verdict == verdict] for verdict in _PHRASES}
-        parts = [f"{_PHRASES[verdict]} {listed(labels)}" for verdict, labels in verdicts.items() if labels]
-        return f"{start}On {title}, {pairs[0].candidate} is {'; '.join(parts)}."
-    if len(by_candidate) == 1:
-        counts = Counter(pair.verdict for pair in pairs)
-        parts = [f"{verdict} in {counts[verdict]}" for verdict in _PHRASES if counts[verdict]]  # type: ignore[index]
-        scope = f"{len(pairs)} comparisons over {len(report.settings)} settings"
-        return f"{start}On {title}, {next(iter(by_candidate))} is {listed(parts)} of its {scope}."
-    winners = [name for name, own in by_candidate.items() if all(pair.verdict == "better" for pair in own)]
-    who = (
-        f"{listed(winners)} {'is' if len(winners) == 1 else 'are'}"
-        if winners
-        else f"none of the {len(by_candidate)} candidates is"
-    )
-    where = " in every setting" * (len(report.settings) > 1)
-    return f"{start}On {title}, {who} shown to be better than every baseline{where}."
+    return [Headline(answer(report)), *blocks, *ranks(report), *faults(report), *footnotes(report)]
 
 
 def setting_tables(report: Report, narrow: bool = False) -> dict[str, list[Table]]:
@@ -100,10 +67,12 @@ def _count(standing: Standing) -> str:
 def _leaderboard(setting: SettingRecord, standings: list[Standing], metric: Metric) -> Table:
     swept = {each.label for each in setting.operators if each.sweep and setting.sizes.get("validation")}
     chosen = {each.label for each in standings if each.entry and each.n and each.label in swept}
+    tuned = any(each.learning_rate for each in setting.operators)
     rows = [
         [
             each.label + " *" * (each.label in chosen),
             each.role,
+            *([f"{each.learning_rate:g}"] if tuned else []),
             _score(each, metric),
             _count(each),
             "–" if each.cost is None else f"{each.cost:.1f}×",
@@ -111,6 +80,8 @@ def _leaderboard(setting: SettingRecord, standings: list[Standing], metric: Metr
         for each in standings
     ]
     notes = ["* the variant chosen on validation data"] if chosen else []
+    if setting.folds and (tuned or swept):
+        notes.append("Each fold chose for itself; parameters and rates are the commonest")
     unstated = [
         f"{each.label}: {', '.join(hidden)}"
         for each in setting.operators
@@ -123,34 +94,36 @@ def _leaderboard(setting: SettingRecord, standings: list[Standing], metric: Metr
             ]
         )
     ]
-    headers = ["operator", "role", metric.heading, "trials" if setting.folds else "seeds", "cost"]
-    return Table(setting.name, headers, rows, "llrrr", 0 if standings[0].n else None, notes + unstated)
+    headers = ["operator", "role", *["rate"] * tuned, metric.heading, "trials" if setting.folds else "seeds", "cost"]
+    leader = 0 if standings[0].n and standings[0].learned else None
+    return Table(setting.name, headers, rows, "ll".ljust(len(headers), "r"), leader, notes + unstated)
 
 
 def _interval(pair: Comparison) -> str:
+    """A bound that rounds to zero keeps its sign, on which the verdict depends."""
     metric = METRICS[pair.metric]
-    bounds = f" [{metric.show(pair.interval[0], '+')}, {metric.show(pair.interval[1], '+')}]" if pair.interval else ""
-    return metric.show(pair.difference, "+") + bounds
+    bounds = [f"{bound * metric.scale:+.{metric.digits}f}" for bound in pair.interval or ()]
+    return metric.show(pair.difference, "+") + (f" [{', '.join(bounds)}]" if bounds else "")
 
 
 def _verdict(pair: Comparison) -> str:
-    if pair.verdict != "inconclusive" or pair.interval is None:
-        return pair.verdict
-    return f"inconclusive ({pair.seeds_needed or '>1k'})"
+    if pair.needs_test_data:
+        return f"{pair.verdict} (data)"
+    return f"{pair.verdict} ({pair.seeds_needed})" if pair.seeds_needed else pair.verdict
 
 
 def differences(title: str, pairs: Sequence[Comparison], versions: bool = False, narrow: bool = True) -> Table:
     """With `versions`, each pair is one operator in two reports. A narrow table leaves out the effect size."""
-    rows = []
+    rows, seeds_differ = [], len({pair.seeds for pair in pairs}) > 1
     for index, pair in enumerate(pairs):
         p = "–" if pair.p_adjusted is None else "<.001" if pair.p_adjusted < 0.001 else f"{pair.p_adjusted:.3f}"
         repeated = index and pairs[index - 1].candidate == pair.candidate
         labels = [pair.candidate] if versions else ["" if repeated else pair.candidate, pair.baseline]
         effect = [] if narrow else ["–" if pair.effect_size is None else f"{pair.effect_size:+z.1f}"]
-        rows.append([*labels, _interval(pair), *effect, p, _verdict(pair)])
-    headers = ["operator", "new − old [95%]"] if versions else ["candidate", "against", "difference [95%]"]
+        rows.append([*labels, _interval(pair), *[str(pair.seeds)] * seeds_differ, *effect, p, _verdict(pair)])
+    headers = ["operator", "new − old [interval]"] if versions else ["candidate", "against", _DIFFERENCE]
     notes = list(dict.fromkeys(f"No test: {pair.note}." for pair in pairs if pair.note))
-    headers += ["p"] if narrow else ["effect d", "p"]
+    headers += ["seeds"] * seeds_differ + (["p"] if narrow else ["effect d", "p"])
     return Table(
         title, [*headers, "verdict"], rows, ("l" if versions else "ll").ljust(len(headers), "r") + "l", notes=notes
     )
@@ -168,7 +141,7 @@ def overview(report: Report) -> list[Table]:
             pair = pairs.get((setting, each.label, rival))
             outcome = [rival, _interval(pair), pair.verdict] if pair else ["–"] * 3
             rows[names[setting, each.label]].append([short[setting], _score(each, metric), *outcome])
-    headers = [heading, metric.heading, "against", "difference [95%]", "verdict"]
+    headers = [heading, metric.heading, "against", _DIFFERENCE, "verdict"]
     return [Table(f"{name} against the strongest baseline", headers, own, "lrlrl") for name, own in rows.items()]
 
 
@@ -208,26 +181,41 @@ def faults(report: Report) -> list[str]:
     return lines[:_MOST_FAULTS] + [f"… and {counted(rest, 'more cause')}, in report.json"] * (rest > 0)
 
 
-def method(pairs: Sequence[Comparison], metric: MetricName, margin: float) -> list[str]:
+def method(pairs: Sequence[Comparison], metric: MetricName, margin: float, also: Sequence[str] = ()) -> list[str]:
+    """`also` names what the intervals allow for, beside the size of the family."""
     tested, shown = [pair for pair in pairs if pair.interval], METRICS[metric]
     if not tested:
         return []
     kinds = {"paired": "paired t", "welch": "Welch's t", "nadeau-bengio": "Nadeau–Bengio corrected t"}
     tests = listed(sorted({kinds[pair.test] for pair in tested}))
     text = (
-        f"p is from the {tests} test, Holm-adjusted over {counted(len(tested), 'comparison')}."
-        f" Equivalent means within ±{margin * shown.scale:g}{' points' * shown.fraction}."
+        f"p and the 95% intervals are from the {tests} test, adjusted for"
+        f" {listed([counted(len(tested), 'comparison'), *also])}."
+        f" Equivalent means within ±{shown.show_margin(margin)}."
     )
-    if any(pair.verdict == "inconclusive" for pair in tested):
-        text += " In brackets: about how many seeds would decide."
+    if any(pair.needs_test_data for pair in tested):
+        text += " (data): deciding needs more test data."
+    if any(pair.seeds_needed for pair in tested):
+        text += " A number in brackets: about how many seeds would decide."
     return [text + " Lower is better." * (not shown.fraction)]
 
 
 def footnotes(report: Report) -> list[str]:
+    sampled = any(trial.sampling for trial in report.trials) and report.metric not in ("parameters", "seconds")
+    also = ["repeated looks"] * bool(report.stopped) + ["the sampling of test images"] * sampled
     costed = any(each.cost is not None for each in report.leaderboard)
     cost = ["Cost is the operator's time alone, as a ratio to torch's max pooling."] * costed
-    explained = " ".join(method(report.comparisons, report.metric, report.margin) + cost)
-    return [*(f"Note: {note}." for note in report.notes), *([explained] if explained else [])]
+    explained = " ".join(method(report.comparisons, report.metric, report.margin, also) + cost)
+    stated = {pair.note for pair in report.comparisons}
+    notes = [f"Note: {note}." for note in report.notes if note not in stated]
+    return [*notes, *_ending(report), *([explained] if explained else [])]
+
+
+def _ending(report: Report) -> list[str]:
+    if not report.stopped:
+        return []
+    tuning = f", and {len(report.tuning):,} more to tune" if report.tuning else ""
+    return [f"Stopped after {counted(len(report.trials), 'trial')}{tuning}: {_ENDINGS[report.stopped]}."]
 
 
 def plan_summary(report: Report) -> list[Block]:

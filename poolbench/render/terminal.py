@@ -8,7 +8,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from poolbench.render.blocks import Block, Table, printable
+from poolbench.render.blocks import Block, Headline, Table, printable
 
 _COLOURS = {"better": "green", "worse": "red", "equivalent": "cyan", "PASSED:": "bold green", "FAILED:": "bold red"}
 _GAP = 2
@@ -18,6 +18,9 @@ _NARROWEST = 10
 def show(blocks: Iterable[Block]) -> None:
     console = Console(highlight=False)
     for block in blocks:
+        if isinstance(block, Headline):
+            console.print(Text(printable(block), "bold"), end="\n\n")
+            continue
         if isinstance(block, str):
             console.print(_text(block))
             continue

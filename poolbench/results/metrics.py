@@ -29,6 +29,8 @@ class Metric:
     digits: int = 2
     needs: str | None = None
     """The key under `evaluation` that switches it on."""
+    flatters_failure: bool = False
+    """A network that learned nothing can score well on it, as one that always gives the same class never shifts."""
 
     @property
     def sign(self) -> int:
@@ -45,6 +47,9 @@ class Metric:
     def show(self, value: float | None, sign: str = "") -> str:
         return "–" if value is None else f"{value * self.scale:{sign}z.{self.digits}f}"
 
+    def show_margin(self, margin: float) -> str:
+        return f"{margin * self.scale:g}{' points' * self.fraction}"
+
 
 METRICS: dict[MetricName, Metric] = {
     "accuracy": Metric("accuracy"),
@@ -55,10 +60,10 @@ METRICS: dict[MetricName, Metric] = {
     "f1": Metric("macro F1"),
     "auc": Metric("ROC AUC"),
     "positive_precision": Metric("precision", needs="positive_class"),
-    "positive_recall": Metric("recall", needs="positive_class"),
-    "positive_f1": Metric("F1", needs="positive_class"),
+    "positive_recall": Metric("recall", needs="positive_class", flatters_failure=True),
+    "positive_f1": Metric("F1", needs="positive_class", flatters_failure=True),
     "noisy_accuracy": Metric("accuracy under noise", needs="noise"),
-    "shift_consistency": Metric("shift consistency", needs="shift"),
-    "parameters": Metric("parameters", fraction=False, digits=0),
-    "seconds": Metric("training seconds", fraction=False),
+    "shift_consistency": Metric("shift consistency", needs="shift", flatters_failure=True),
+    "parameters": Metric("parameters", fraction=False, digits=0, flatters_failure=True),
+    "seconds": Metric("training seconds", fraction=False, flatters_failure=True),
 }

@@ -1,19 +1,27 @@
 """The model of `report.json`."""
 
 import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import Field, PrivateAttr, ValidationError, model_validator
 
 from poolbench.errors import InputError
+from poolbench.files import digest
 from poolbench.results.metrics import MetricName
-from poolbench.results.outcome import Outcome, Record
+from poolbench.results.outcome import Record, Result
+from poolbench.results.predictions import FILE_NAME, Predictions, read_predictions
 
 FORMAT = 1
+"""Of stores."""
+REPORT_FORMAT = 2
 
 Role = Literal["candidate", "baseline"]
-Verdict = Literal["better", "worse", "equivalent", "inconclusive"]
+Verdict = Literal["better", "worse", "equivalent", "inconclusive", "failed", "nothing-learned"]
+StopReason = Literal["decided", "answered", "test-data", "no-verdict", "max_seeds", "minutes", "unfinished"]
 
 
 class Environment(Record):
@@ -37,6 +45,10 @@ class OperatorRecord(Record):
     """Time alone at the swapped sites, forward and backward, as a ratio to torch's max pooling."""
     fast_paths: dict[str, str | None] = {}
     """For each fast path: null if it served in any of the operator's trials, or else why it did not."""
+    learning_rate: float | None = None
+    """Where `tune` chose it. With k folds each trial has its own choice, and this and `params` are the commonest."""
+    seeds: int | None = None
+    """With `seeds: auto`: how many of the report's seeds it was given, counting from the first."""
 
 
 class SettingRecord(Record):
@@ -53,7 +65,7 @@ class SettingRecord(Record):
     operators: list[OperatorRecord]
 
 
-class TrialRecord(Outcome):
+class TrialRecord(Result):
     setting: str
     operator: str
     label: str
@@ -62,6 +74,14 @@ class TrialRecord(Outcome):
     fold: int | None = None
     weights: str | None = None
     """The file of trained weights within the store, where they were kept."""
+    learning_rate: float | None = None
+
+
+class TuningRecord(TrialRecord):
+    """A trial that served only to choose an entry. It keeps its validation metrics, and no test result."""
+
+    entry: str
+    """The label of the entry that it helped to choose."""
 
 
 class Standing(Record):
@@ -80,6 +100,10 @@ class Standing(Record):
     entry: bool
     """False for the variants of a sweep that validation data did not choose."""
     cost: float | None = None
+    learning_rate: float | None = None
+    """The rate that it trained with. With k folds and `tune`, the commonest."""
+    learned: bool = True
+    """False if it gets no verdict because its networks learned nothing."""
 
 
 class Comparison(Record):
@@ -88,19 +112,27 @@ class Comparison(Record):
     baseline: str
     metric: MetricName
     difference: float | None
-    """The candidate's mean less the baseline's."""
+    """The candidate's mean less the baseline's, over the seeds that were compared."""
     interval: tuple[float, float] | None
-    """95%, not adjusted. Null where there is no test."""
+    """Adjusted as `p_adjusted` is, so that the verdict can be read from it. Null where there is no test."""
     p: float | None
+    """Of the plain t test, which allows for neither the test images, the family nor repeated looks."""
     p_adjusted: float | None
-    """By Holm's method, over every tested comparison in the report."""
+    """Allows for all three. The verdict is better or worse exactly when this is below 0.05."""
     verdict: Verdict
     test: Literal["paired", "welch", "nadeau-bengio", "none"]
     effect_size: float | None = None
     """Cohen's d: of the differences when paired, else on the pooled deviation."""
     seeds_needed: int | None = None
-    """For an inconclusive verdict: about how many seeds in all would give an 80% chance of another."""
+    """For a verdict that `seeds: auto` left open: about how many seeds in all would give an 80% chance of another."""
     note: str | None = None
+    """Why there is no test."""
+    seeds: int | None = None
+    """How many seeds of each were compared; the smaller number, if they differ."""
+    needs_test_data: bool = False
+    """The verdict is inconclusive, and more seeds are unlikely to change that."""
+    outmatched: bool = False
+    """The candidate is not better, and a lead of more than the margin is implausible."""
 
 
 class Rank(Record):
@@ -113,8 +145,17 @@ class Rank(Record):
     """Wins, ties and losses against each baseline, by verdict."""
 
 
+@dataclass
+class Attachments:
+    """What belongs to a report and is kept out of `report.json`. It takes no part in equality."""
+
+    read_predictions: Callable[[], dict[int, Predictions]] = field(default=dict, compare=False)
+
+
 class Report(Record):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
+    answer: str = ""
+    """The finding, in one or two sentences."""
     recipe: dict[str, Any]
     """As resolved, with every default filled in."""
     environment: Environment
@@ -123,12 +164,17 @@ class Report(Record):
     seeds: list[int]
     partial: bool = False
     """The run stopped before every trial had run."""
+    stopped: StopReason | None = None
+    """What ended a study with `seeds: auto`. Null for a count or a list of seeds, which is one planned look."""
     notes: list[str] = []
     settings: list[SettingRecord]
     trials: list[TrialRecord]
+    """Those that are tested."""
+    tuning: list[TuningRecord] = []
     leaderboard: list[Standing] = []
     comparisons: list[Comparison] = []
     ranks: list[Rank] = []
+    _attachments: Attachments = PrivateAttr(default_factory=Attachments)
 
     @model_validator(mode="after")
     def _trials_are_planned(self) -> Self:
@@ -140,6 +186,18 @@ class Report(Record):
                 raise ValueError(f"the trial {key} is repeated, or is of no listed setting and operator")
             seen.add(key)
         return self
+
+    def predictions(self) -> dict[int, Predictions]:
+        """What each trial that finished well made of each test image, by the trial's place in `trials`."""
+        return self._attachments.read_predictions()
+
+    def attach_predictions(self, read: Callable[[], dict[int, Predictions]]) -> Self:
+        self._attachments = Attachments(read)
+        return self
+
+    def trials_digest(self) -> str:
+        """Ties a file of predictions to the report that it was written with."""
+        return digest([[trial.setting, trial.label, trial.seed, trial.fold, trial.confusion] for trial in self.trials])
 
     @property
     def name(self) -> str:
@@ -163,9 +221,9 @@ def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def check_format(found: object, what: object) -> None:
-    if isinstance(found, int) and found > FORMAT:
-        raise InputError(f"{what} has format {found}, and this poolbench reads format {FORMAT}: upgrade poolbench")
+def check_format(found: object, what: object, newest: int = FORMAT) -> None:
+    if isinstance(found, int) and found > newest:
+        raise InputError(f"{what} has format {found}, and this poolbench reads format {newest}: upgrade poolbench")
 
 
 def load_report(path: str | Path) -> Report:
@@ -177,10 +235,12 @@ def load_report(path: str | Path) -> Report:
         raise InputError(f"cannot read {file}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
         raise InputError(f"{file} is not a poolbench report, or is cut off: {error}") from error
-    check_format(values.get("format") if isinstance(values, dict) else None, file)
+    check_format(values.get("format") if isinstance(values, dict) else None, file, REPORT_FORMAT)
     try:
-        return Report.model_validate(values)
+        report = Report.model_validate(values)
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))
         raise InputError(f"{file} is not a poolbench report: {place}: {first['msg']}") from error
+    beside = file.absolute().with_name(FILE_NAME)
+    return report.attach_predictions(partial(read_predictions, beside, report.trials_digest))

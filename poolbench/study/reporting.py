@@ -6,6 +6,7 @@ from typing import Any
 
 from poolbench.analysis.leaderboard import analyse
 from poolbench.recipe.plan import Plan, Trial, Variant
+from poolbench.render.answer import answer
 from poolbench.results.outcome import Outcome
 from poolbench.results.report import Environment, OperatorRecord, Report, SettingRecord, TrialRecord
 from poolbench.study.costs import Costs
@@ -58,7 +59,9 @@ def build_report(
         settings=list(settings.values()),
         trials=records,
     )
-    return analyse(report)
+    analysed = analyse(report)
+    analysed.answer = answer(analysed)
+    return analysed
 
 
 def _setting(

@@ -66,11 +66,13 @@ def regression(older, newer, margin=None):
         (moved(-0.003), 0, False),
         (moved(-0.02), None, False),
         (moved(-0.02), 0.05, True),
+        (moved(0, wobble=30), None, False),
+        ([0.1, 0.1, 0.1, *BASE[3:]], None, False),
         (BASE[:4], None, False),
         ([*BASE[:4], None], None, False),
     ],
 )
-def test_a_regression_is_a_significant_drop_beyond_the_margin(made_up, newer, margin, passes):
+def test_a_newer_report_passes_only_if_a_loss_beyond_the_margin_is_ruled_out(made_up, newer, margin, passes):
     assert regression(made_up({"s": {"new": BASE}}), made_up({"s": {"new": newer}}), margin).passed == passes
 
 
@@ -89,7 +91,7 @@ def test_a_newer_report_cannot_pass_by_dropping_work_or_widening_its_margin(made
 
 
 def test_other_seeds_are_compared_by_welch_and_other_hardware_is_noted(made_up):
-    newer = made_up({"s": {"new": moved(0)}}, first_seed=50)
+    newer = made_up({"s": {"new": moved(0.01)}}, first_seed=50)
     newer.environment.hardware = "another"
     ruling = regression(made_up({"s": {"new": BASE}}), newer)
     assert (ruling.passed, ruling.comparisons[0].test, ruling.notes) == (
@@ -104,3 +106,28 @@ def test_reports_of_other_data_or_training_are_refused_by_name(made_up):
     newer.settings[0].config["training"]["epochs"], newer.settings[0].data = 3, "e" * 32
     with pytest.raises(InputError, match=r"the data was d+ and is e+; training.epochs was 10 and is 3"):
         regression(older, newer)
+
+
+def test_an_option_that_only_one_report_knows_is_no_difference_but_a_changed_mapping_is(made_up):
+    older, newer = made_up({"s": {"new": BASE}}), made_up({"s": {"new": BASE}})
+    newer.settings[0].config["training"]["added_later"] = 1
+    assert regression(older, newer).passed
+    for report, weights in ((older, {"a": 2}), (newer, {"b": 2})):
+        report.settings[0].config["training"]["class_weights"] = weights
+    with pytest.raises(InputError, match="class_weights was"):
+        regression(older, newer)
+
+
+@pytest.mark.parametrize(("newer", "passes"), [(BASE[:4], True), (moved(-0.02)[:4], False), (BASE[:2], False)])
+def test_a_report_that_chose_its_own_number_of_seeds_is_judged_on_those(made_up, newer, passes):
+    stopped = made_up({"s": {"new": newer}}).model_copy(update={"stopped": "decided"})
+    assert regression(made_up({"s": {"new": BASE}}), stopped).passed == passes
+
+
+def test_seconds_are_compared_only_if_the_trials_ran_alone(made_up):
+    alone, shared = (made_up({"s": {"new": BASE}}, metric="seconds") for _ in range(2))
+    shared.recipe["metric"] = "accuracy"
+    assert regression(alone, alone).passed
+    for older, newer in ((alone, shared), (shared, alone)):
+        with pytest.raises(InputError, match="not timed alone"):
+            against_older(older, newer, None, "seconds", None)

@@ -54,7 +54,7 @@ def test_a_format_1_store_opens_whole():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda report: json.dumps(report | {"format": 2}), "has format 2"),
+        (lambda report: json.dumps(report | {"format": 3}), "has format 3"),
         (lambda report: json.dumps(report)[:500], "cut off"),
         (lambda report: json.dumps(report | {"trials": report["trials"] * 2}), "is repeated"),
         (lambda report: "[]", "not a poolbench report"),
