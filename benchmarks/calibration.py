@@ -1,19 +1,19 @@
 """How often an operator is called better or worse than itself, on real trainings.
 
-One operator is trained on many seeds. Disjoint groups of seeds then play a candidate and four baselines, and are
-judged as one family.
+One operator is trained on many seeds. Disjoint groups of seeds then play candidates and baselines, and are judged as
+one family: with a fixed number of seeds, with `seeds: auto`, and by someone who looks after every seed.
 """
 
 import tempfile
-from dataclasses import replace
 
 import numpy as np
+from resampling import MARGIN, Family, false_verdicts
+from tabulate import tabulate
 
 import poolbench
-from poolbench.analysis.samples import gather
-from poolbench.analysis.verdicts import judge
 
-SEEDS, GROUP, BASELINES, FAMILIES = 200, 6, 4, 2000
+SEEDS, CAP, BASELINES, FAMILIES = 240, 30, 4, 1000
+FIXED_SEEDS = (3, 6, CAP)
 RECIPE = {
     "dataset": "digits",
     "architecture": "lenet5",
@@ -26,18 +26,22 @@ RECIPE = {
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as store:
-        ((results,),) = gather(poolbench.run(RECIPE, store=store)).values()
-    random, alarms, covered = np.random.default_rng(0), 0, []
-    for _ in range(FAMILIES):
-        groups = random.choice(SEEDS, (1 + BASELINES, GROUP), replace=False)
-        candidate, *baselines = (
-            replace(results, trials=[results.trials[i] for i in each], planned=GROUP) for each in groups
-        )
-        pairs = [each.comparison for each in judge([(candidate, other) for other in baselines], "accuracy", 0.005)]
-        alarms += any(pair.verdict in ("better", "worse") for pair in pairs)
-        covered += [pair.interval[0] <= 0 <= pair.interval[1] for pair in pairs if pair.interval]
-    print(f"mean accuracy {results.mean('accuracy'):.2%} over {SEEDS} seeds")
-    print(f"a false verdict in {alarms / FAMILIES:.1%} of {FAMILIES} families; intervals cover {np.mean(covered):.1%}")
+        trials = poolbench.run(RECIPE, store=store).trials
+    accuracies = np.array([trial.metrics["accuracy"] for trial in trials])
+    samplings = np.empty(SEEDS, object)
+    samplings[:] = [trial.sampling for trial in trials]
+    print(f"accuracy {accuracies.mean():.2%} ± {accuracies.std(ddof=1):.2%} over {SEEDS} seeds")
+    random, rows = np.random.default_rng(0), []
+    for candidates in (1, 4):
+        wrong, truths = [], np.zeros(candidates * BASELINES)
+        for _ in range(FAMILIES):
+            groups = random.choice(SEEDS, (candidates + BASELINES, CAP), replace=False)
+            family = Family(accuracies[groups], candidates, samplings[groups])
+            looks = [*map(family.look, FIXED_SEEDS), family.grow()[0]]
+            wrong.append([*(false_verdicts(look, truths, MARGIN) for look in looks), family.ever_wrong(truths)])
+        rows.append([f"{candidates} × {BASELINES}", *np.mean(wrong, 0)])
+    headers = ["families with a false verdict", *(f"{seeds} seeds" for seeds in FIXED_SEEDS), "auto", "every seed"]
+    print(tabulate(rows, headers, "github", floatfmt=".1%"))
 
 
 if __name__ == "__main__":

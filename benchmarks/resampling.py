@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from poolbench.analysis.looks import first_look
 from poolbench.analysis.samples import Results
+from poolbench.analysis.statistics import FEWEST
 from poolbench.analysis.stopping import SeedCounts, When, next_round
 from poolbench.analysis.verdicts import judge
 from poolbench.results.outcome import Sampling
@@ -63,6 +64,11 @@ class Family:
             if wanted == counts:
                 return comparisons, sum(counts.values())
             counts = wanted
+
+    def ever_wrong(self, truths: Array) -> bool:
+        """Whether someone who raised `max_seeds` by one at a time, for every operator, would see a false verdict."""
+        looks = (self.look(seeds, sequential=True) for seeds in range(FEWEST, self.accuracies.shape[1] + 1))
+        return any(false_verdicts(look, truths, self.margin) for look in looks)
 
     def _results(self, operator: int, count: int) -> Results:
         trials = self._trials[operator]

@@ -62,16 +62,14 @@ SCENARIOS = {
 }
 
 
-def false_rates(scenario: Scenario, families: int) -> Array:
+def false_rates(scenario: Scenario, families: int) -> list[float]:
     """With each fixed number of seeds, with `seeds: auto`, and for someone who looks after every seed."""
     random, wrong = np.random.default_rng(0), []
     for _ in range(families):
         family, truths = scenario.draw(random)
         looks = [*map(family.look, FIXED_SEEDS), family.grow()[0]]
-        every_seed = (family.look(seeds, sequential=True) for seeds in range(3, CAP + 1))
-        ever = any(false_verdicts(look, truths, MARGIN) for look in every_seed)
-        wrong.append([*(false_verdicts(look, truths, MARGIN) for look in looks), ever])
-    return np.mean(wrong, 0)
+        wrong.append([*(false_verdicts(look, truths, MARGIN) for look in looks), family.ever_wrong(truths)])
+    return list(np.mean(wrong, 0))
 
 
 def main() -> None:

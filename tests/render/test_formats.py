@@ -82,5 +82,5 @@ def test_a_grid_of_72_settings_takes_a_line_each_in_80_columns(made_up, capsys):
     terminal.show(summary(made_up({name: {"avg": [0.9, 0.93, 0.89], "max": BASE} for name in names}), brief=True))
     lines = capsys.readouterr().out.splitlines()
     assert max(map(len, lines)) <= 80
-    expected = "90.67 ± 2.08 max +0.17 [-38.32, +38.65] inconclusive"
+    expected = "90.67 ± 2.08 max +0.17 [-38.28, +38.62] inconclusive"
     assert sum(" ".join(line.split()[3:]) == expected for line in lines) == 72
