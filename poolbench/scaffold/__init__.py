@@ -12,6 +12,7 @@ from poolbench.files import write_text
 from poolbench.plugin import API_VERSION
 from poolbench.plugin.component import canonical
 from poolbench.plugin.registry import Registry
+from poolbench.scaffold.pinning import pin_poolbench
 
 
 def write_package(wanted: str, kind: str, into: Path) -> Path:
@@ -43,17 +44,20 @@ def write_package(wanted: str, kind: str, into: Path) -> Path:
         keep_trailing_newline=True,
         trim_blocks=True,
     )
+    requirement = pin_poolbench(folder)
     for template, target in {
         f"{kind}.py": f"{module}.py",
         "test.py": f"tests/test_{module}.py",
         "pyproject.toml": "pyproject.toml",
         "recipe.yaml": "recipe.yaml",
         "workflow.yml": ".github/workflows/ci.yml",
+        "requirements.txt": ".github/requirements.txt",
+        "dependabot.yml": ".github/dependabot.yml",
         "readme.md": "README.md",
         "gitignore": ".gitignore",
     }.items():
         text = templates.get_template(f"{template}.jinja").render(
-            name=name, kind=kind, module=module, title=title, api=API_VERSION
+            name=name, kind=kind, module=module, title=title, api=API_VERSION, poolbench=requirement
         )
         write_text(folder / target, text)
     return folder
