@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
-from poolbench.cli import app
+from poolbench.cli import app, store
 from poolbench.plugin.registry import Registry
 from poolbench.recipe.catalogue import catalogue
 from poolbench.recipe.sections import Setting, Study
@@ -55,10 +55,11 @@ def components(kind: str, skipped: tuple[str, ...] = ()) -> str:
 
 def commands() -> str:
     sections = []
-    for command in app.registered_commands:
-        words = [sys.executable, "-m", "poolbench", str(command.name), "--help"]
+    names = [str(command.name) for command in app.registered_commands]
+    for name in [*names, *(f"store {command.name}" for command in store.app.registered_commands)]:
+        words = [sys.executable, "-m", "poolbench", *name.split(), "--help"]
         text = subprocess.check_output(words, env=os.environ | {"COLUMNS": "80"}, encoding="utf-8")
-        sections.append(f"### `{command.name}`\n\n```text\n{text}```\n")
+        sections.append(f"### `{name}`\n\n```text\n{text}```\n")
     return "\n".join(sections)
 
 

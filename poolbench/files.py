@@ -12,6 +12,8 @@ from functools import cache
 from pathlib import Path
 from typing import IO
 
+from platformdirs import user_cache_path
+
 from poolbench.errors import StorageError
 
 SCRATCH_VARIABLE = "POOLBENCH_WORKER_SCRATCH"
@@ -19,6 +21,11 @@ SCRATCH_VARIABLE = "POOLBENCH_WORKER_SCRATCH"
 
 _DAY = 24 * 3600
 _LARGE_FILE = 16 * 2**20
+
+
+def cache_home() -> Path:
+    """Where this machine keeps decoded data and features, for all its stores."""
+    return Path(os.environ.get("POOLBENCH_CACHE") or user_cache_path("poolbench")).expanduser()
 
 
 def digest(value: object) -> str:

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from poolbench.cli import check, compare, listing, new, report, run, schema, speed
+from poolbench.cli import check, compare, listing, new, report, run, schema, speed, store
 from poolbench.cli.outcomes import explaining
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -24,6 +24,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
 }
 for name, command in _COMMANDS.items():
     app.command(name)(explaining(command))
+app.add_typer(store.app, name="store")
 
 
 def _version(wanted: bool) -> None:

@@ -1,7 +1,6 @@
 """Every dataset is decoded once into a file that all workers map, so they share one copy in memory."""
 
 import json
-import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -9,17 +8,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
-from platformdirs import user_cache_path
 from pydantic import BaseModel, ValidationError
 
-from poolbench.datasets import leases
+from poolbench import leases
 from poolbench.datasets.contents import write_images
 from poolbench.datasets.groups import Grouping, GroupRule, Metadata, Numbers, find_groups, join_copies
 from poolbench.datasets.listing import file_states
 from poolbench.datasets.pixels import Array, PixelRange
 from poolbench.datasets.spelling import composed
 from poolbench.errors import InputError, StorageError, describe
-from poolbench.files import digest, remove_stale_drafts, write_text, writing
+from poolbench.files import cache_home, digest, remove_stale_drafts, write_text, writing
 from poolbench.plugin import Data, Dataset
 
 _groupings: dict[str, Grouping | None] = {}
@@ -107,7 +105,7 @@ class _Slot(BaseModel):
 
 
 def _home() -> Path:
-    return Path(os.environ.get("POOLBENCH_CACHE") or user_cache_path("poolbench")).expanduser() / "decoded"
+    return cache_home() / "decoded"
 
 
 def prepare(dataset: Dataset, source: str, say: Callable[[str], None] = lambda message: None) -> Decoded:

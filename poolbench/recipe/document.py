@@ -37,6 +37,9 @@ class Document:
     lines: dict[KeyPath, int] = field(default_factory=dict)
     overridden: list[KeyPath] = field(default_factory=list)
     problems: Problems = field(default_factory=Problems)
+    file: Path | None = None
+    """Where it was read from. A shipped recipe counts as lying in the working folder."""
+    overrides: dict[str, Any] = field(default_factory=dict)
 
     def where(self, keys: KeyPath) -> str:
         """`study.yaml:7`, for a value or the nearest thing that holds it."""
@@ -54,7 +57,7 @@ class Document:
 
     def set(self, key: str, value: Any) -> None:
         """Override the value at a dotted key. In a list, a number picks an item and a name reaches every item."""
-        parts = key.split(".")
+        parts, self.overrides[key] = key.split("."), value
         if parts[0] == "baselines":
             self.values.setdefault("baselines", DEFAULT_BASELINES)
         self.values = self._with(self.values, (), parts, _plain(value))
@@ -116,7 +119,7 @@ def _from_file(path: Path) -> Document:
             text = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
-    document = Document({}, path.name, folder)
+    document = Document({}, path.name, folder, file=folder / path.name)
     values = _parse(text, document)
     if not isinstance(values, dict):
         raise InputError(f"{path.name}: a recipe is a list of `key: value` lines, such as `dataset: mnist`")

@@ -19,14 +19,16 @@ Model = TypeVar("Model", bound=BaseModel)
 Batch = dict[str, dict[str, Any]]
 """Records by kind and key."""
 
-_QUICKLY_REDONE = ("pages", "surveys", "costs")
-"""Kinds of record that only save time. A run goes on without them if the store cannot be written."""
+_DISPENSABLE = ("pages", "surveys", "costs", "studies")
+"""Kinds of record that a run goes on without if the store cannot be written."""
 
 
 class Store:
     """Reading creates nothing and needs no right to write. The folder appears with the first write."""
 
-    def __init__(self, folder: Path, warn: Callable[[str], None] = lambda message: None) -> None:
+    def __init__(
+        self, folder: Path, warn: Callable[[str], None] = lambda message: None, read_only: bool = False
+    ) -> None:
         self.folder, self._warn = folder.expanduser().resolve(), warn
         self._damaged: set[Path] = set()
         self._marker = self.folder / "store.json"
@@ -45,13 +47,19 @@ class Store:
             except (ValueError, TypeError, KeyError):
                 found = None  # each record carries the format too
             check_format(found, f"the store {folder}")
-        remove_stale_drafts(self.folder / "checkpoints")
+        if not read_only:
+            remove_stale_drafts(self.folder / "checkpoints")
         for file in self.folder.glob("arriving/*.json"):
             records = self._records_in(file)
-            try:
-                self._unpack(file, records)
-            except StorageError:
-                self._stranded |= records
+            with suppress(StorageError):
+                if not read_only:
+                    self._unpack(file, records)
+                    continue
+            self._stranded |= records
+
+    @property
+    def exists(self) -> bool:
+        return self._marker.exists()
 
     def has(self, kind: str, key: str) -> bool:
         return self._path(kind, key) in self._stranded or self._path(kind, key).exists()
@@ -87,8 +95,16 @@ class Store:
             self._start_writing()
             self._write(_batch(kind, values))
         except StorageError:
-            if kind not in _QUICKLY_REDONE:
+            if kind not in _DISPENSABLE:
                 raise
+
+    def put_one(self, kind: str, key: str, value: BaseModel) -> None:
+        """Store a record that stands alone, with one write where `put` needs two."""
+        self._start_writing()
+        write_text(self._path(kind, key), json.dumps(_record(key, value.model_dump(mode="json"))))
+
+    def remove(self, kind: str, key: str) -> None:
+        self._path(kind, key).unlink(missing_ok=True)
 
     def put_when_writing(self, kind: str, values: Mapping[str, BaseModel]) -> None:
         """Store `values` before anything else that this run stores, and not at all if it stores nothing else."""
@@ -118,7 +134,7 @@ class Store:
 
     def _start_writing(self) -> None:
         with self._lock:
-            if not self._marker.exists():
+            if not self.exists:
                 if not self.folder.exists():
                     write_text(self.folder / ".gitignore", "*\n")
                 write_text(self._marker, json.dumps({"format": FORMAT}))
@@ -137,7 +153,7 @@ class Store:
         """Each record of a batch in `arriving`, by the path where it belongs."""
         try:
             return {
-                self._path(kind, key): {"format": FORMAT, "checksum": _checksum(key, value), "value": value}
+                self._path(kind, key): _record(key, value)
                 for kind, values in json.loads(file.read_bytes()).items()
                 for key, value in values.items()
                 if (kind + key).isalnum()
@@ -157,6 +173,10 @@ class Store:
 
 def _batch(kind: str, values: Mapping[str, BaseModel]) -> Batch:
     return {kind: {key: value.model_dump(mode="json") for key, value in values.items()}}
+
+
+def _record(key: str, value: object) -> dict[str, object]:
+    return {"format": FORMAT, "checksum": _checksum(key, value), "value": value}
 
 
 def _checksum(key: str, value: object) -> str:

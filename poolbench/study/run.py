@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import closing
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from poolbench.recipe.document import Document, read
 from poolbench.render.progress import Progress
 from poolbench.results.report import Report
 from poolbench.results.store import Store
+from poolbench.results.studies import StudyStore
 from poolbench.study.options import Interrupted, Options
 from poolbench.study.output import check_out, write_report
 from poolbench.workers.process import Worker
@@ -48,9 +50,20 @@ def run_document(
     document: Document, out: Path | None, folder: Path, options: Options, progress: Progress
 ) -> tuple[Report, Path | None]:
     """The report, and the folder that it was written to. `folder` is the store's."""
-    store, out = Store(folder, progress.say), None if options.dry_run or not out else out.expanduser()
-    if out:
+    if out := None if options.dry_run or not out else out.expanduser():
         check_out(out)
+    name, variation = str(document.values["name"]), document.overrides if document.file else document.values
+    with closing(StudyStore(folder, progress.say, name, document.file, variation)) as store:
+        report = _run_with_worker(document, out, store, options, progress)
+        written = out and write_report(report, out, store, progress.say)
+        if not options.dry_run:  # a failed trial may go on from its checkpoint
+            store.record(finished=not report.partial and all(trial.status != "failed" for trial in report.trials))
+    return report, written
+
+
+def _run_with_worker(
+    document: Document, out: Path | None, store: Store, options: Options, progress: Progress
+) -> Report:
     first = Worker()  # it imports torch while this process does
     try:
         from poolbench.study.stages import run_study
@@ -63,7 +76,7 @@ def run_document(
         raise
     finally:
         first.stop()
-    return report, out and write_report(report, out, store, progress.say)
+    return report
 
 
 def _load_drawing() -> None:

@@ -44,9 +44,7 @@ def test_outdated_data_is_removed_but_not_while_it_is_in_use(was_cached):
 
 def test_another_process_keeps_its_data_until_it_is_killed():
     folder = load().folder
-    code = (
-        f"import pathlib, poolbench.datasets.leases as l; l.lease(pathlib.Path({str(folder)!r}), l); print(); input()"
-    )
+    code = f"import pathlib, poolbench.leases as l; l.lease(pathlib.Path({str(folder)!r}), l); print(); input()"
     with subprocess.Popen([sys.executable, "-uc", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         other.stdout.readline()
         load(X + 1)

@@ -1,15 +1,18 @@
-"""Marks a folder of the cache as in use, so that no other run removes it.
+"""Marks a folder of the cache or of a store as in use, so that no other run removes it.
 
 A lease is a lock on a file, which the operating system releases when its process ends, however it ends.
 """
 
 import uuid
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
+
+asked_for: list[Path] = []
+"""Each folder that this process has asked to lease, in order."""
 
 
 @contextmanager
@@ -21,14 +24,16 @@ def exclusively(home: Path) -> Iterator[None]:
         yield
 
 
-def lease(folder: Path, holder: object) -> None:
-    """Keep `folder` for as long as `holder` exists."""
+def lease(folder: Path, holder: object) -> Callable[[], object] | None:
+    """Keep `folder` for as long as `holder` exists, or until the result is called. None if it cannot be written."""
+    asked_for.append(folder)
     with suppress(OSError):
         is_leased(folder)  # clears away the leases of killed runs
         path = folder / f"{uuid.uuid4().hex}.lease"
         lock = FileLock(path, thread_local=False)
         lock.acquire()
-        weakref.finalize(holder, _end, lock, path)
+        return weakref.finalize(holder, _end, lock, path)
+    return None
 
 
 def is_leased(folder: Path) -> bool:
