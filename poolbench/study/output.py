@@ -10,10 +10,11 @@ from pydantic import BaseModel
 
 from poolbench.errors import InputError
 from poolbench.files import digest, replacing, write_text, writing
+from poolbench.results import predictions
 from poolbench.results.report import Report
 from poolbench.results.store import Store
 
-_FILES = ("report.html", "report.json")
+_FILES = (predictions.FILE_NAME, "report.html", "report.json")
 
 
 class _Page(BaseModel):
@@ -28,7 +29,7 @@ def check_out(out: Path) -> None:
 
 
 def write_report(report: Report, out: Path, store: Store, say: Callable[[str], None]) -> Path:
-    """Write `report.json` and `report.html`, and return the folder that they are in.
+    """Write `report.json`, `report.html` and the predictions, and return the folder that they are in.
 
     A finished report always goes to `out`, where scripts look for it, and one of another study that was there moves
     to `out/earlier`. A partial report goes to `out/partial` if it would replace a finished one.
@@ -41,6 +42,7 @@ def write_report(report: Report, out: Path, store: Store, say: Callable[[str], N
     elif previous and previous != _study_of(text.encode()):
         _copy_report(out, out / "earlier" / previous)
         say(f"The different report that was in {out} is now in {out / 'earlier' / previous}")
+    predictions.write_predictions(out / predictions.FILE_NAME, report.predictions(), report.trials_digest())
     write_text(out / "report.json", text)
     write_text(out / "report.html", _page(report, text, store))
     if not report.partial:

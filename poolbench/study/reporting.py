@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from poolbench.analysis.leaderboard import analyse
 from poolbench.recipe.plan import Plan, Trial, Variant
 from poolbench.render.answer import answer
 from poolbench.results.outcome import Outcome
+from poolbench.results.predictions import unpack_all
 from poolbench.results.report import Environment, OperatorRecord, Report, SettingRecord, TrialRecord
 from poolbench.study.costs import Costs
 from poolbench.study.fast_paths import combined_paths, path_notes
@@ -29,13 +31,16 @@ def build_report(
         by_variant[trial.setting_name, trial.variant.label].append(finished)
     settings = {name: _setting(plan, preflight, name, costs, by_variant) for name in plan.settings}
     unpictured = {(name, operator.label): operator for name, each in settings.items() for operator in each.operators}
-    operators, records = dict(unpictured), []
+    operators, records = dict(unpictured), list[TrialRecord]()
+    packed = {}
     for trial, key in trials.items():
         if outcome := outcomes.get(trial):
             operator = operators[trial.setting_name, trial.variant.label]
             first = outcome.preview and unpictured.pop((trial.setting_name, operator.label), None)
             kept = plan.study.execution.keep_weights and outcome.status == "ok"
             fields: dict[str, Any] = dict(outcome) | {"preview": outcome.preview if first else None, "fast_paths": {}}
+            if predictions := fields.pop("predictions"):
+                packed[len(records)] = predictions
             records.append(
                 TrialRecord(
                     **fields,
@@ -61,7 +66,7 @@ def build_report(
     )
     analysed = analyse(report)
     analysed.answer = answer(analysed)
-    return analysed
+    return analysed.attach_predictions(partial(unpack_all, packed))
 
 
 def _setting(

@@ -8,6 +8,7 @@ from sklearn import config_context
 from sklearn.metrics import auc, confusion_matrix, roc_curve
 
 from poolbench.results.outcome import ROC_POINTS, ClassScores
+from poolbench.training import influence
 
 Array = NDArray[Any]
 
@@ -16,14 +17,24 @@ class Measured(NamedTuple):
     metrics: dict[str, float]
     classes: list[ClassScores]
     confusion: list[list[int]]
+    influences: dict[str, Array]
+    """By metric: what each image adds to it."""
+    predicted: Array
+    confidence: Array
+    """The probability of the predicted class."""
 
 
 def measure(scores: Array, labels: Array, positive: int | None = None) -> Measured:
     """`scores` are N×K log-probabilities. Macro averages cover the classes that occur or are predicted."""
-    own = scores[np.arange(len(labels)), labels]
+    guesses, class_count = scores.argmax(1), scores.shape[1]
+    terms = {
+        "accuracy": guesses == labels,
+        "top5": (np.argsort(-scores, kind="stable")[:, :5] == labels[:, None]).any(1),
+        "loss": -scores[np.arange(len(labels)), labels],
+    }
     with config_context(assume_finite=True, skip_parameter_validation=True):
-        confusion = confusion_matrix(labels, scores.argmax(1), labels=np.arange(scores.shape[1]))
-        curves = [_roc(labels == label, _log_odds(scores, label)) for label in range(scores.shape[1])]
+        confusion = confusion_matrix(labels, guesses, labels=np.arange(class_count))
+        curves = [_roc(labels == label, _log_odds(scores, label)) for label in range(class_count)]
     right, support, predicted = confusion.diagonal(), confusion.sum(1), confusion.sum(0)
     rates = {
         "precision": right / np.maximum(predicted, 1),
@@ -31,9 +42,7 @@ def measure(scores: Array, labels: Array, positive: int | None = None) -> Measur
         "f1": 2 * right / np.maximum(support + predicted, 1),
     }
     metrics = {
-        "accuracy": right.sum() / len(labels),
-        "top5": (np.argsort(-scores, kind="stable")[:, :5] == labels[:, None]).any(1).mean(),
-        "loss": -own.mean(dtype=np.float64),
+        **{name: values.mean(dtype=np.float64) for name, values in terms.items()},
         "auc": np.mean([area for area, _ in curves if area is not None] or [0.5]),
         **{name: values[support + predicted > 0].mean() for name, values in rates.items()},
         **{f"positive_{name}": values[positive] for name, values in rates.items() if positive is not None},
@@ -42,7 +51,15 @@ def measure(scores: Array, labels: Array, positive: int | None = None) -> Measur
         ClassScores(support=support[label], auc=area, roc=curve, **{name: rates[name][label] for name in rates})
         for label, (area, curve) in enumerate(curves)
     ]
-    return Measured({name: float(value) for name, value in metrics.items()}, classes, confusion.tolist())
+    ranked = [label for label, (area, _) in enumerate(curves) if area is not None]
+    of_areas = (influence.of_auc(labels == label, _log_odds(scores, label)) / len(ranked) for label in ranked)
+    influences = {
+        **{name: influence.of_mean(values) for name, values in terms.items()},
+        **influence.of_class_rates(labels, guesses, class_count, positive),
+        "auc": sum(of_areas, np.zeros(len(labels))),
+    }
+    figures = {name: float(value) for name, value in metrics.items()}
+    return Measured(figures, classes, confusion.tolist(), influences, guesses, np.exp(scores.max(1)))
 
 
 def _log_odds(scores: Array, label: int) -> Array:

@@ -8,7 +8,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from poolbench.datasets.splits import Indices
-from poolbench.results.outcome import Outcome
+from poolbench.results.outcome import Outcome, Sampling
+from poolbench.results.predictions import Predictions
+from poolbench.training import influence
 from poolbench.training.batches import Batches
 from poolbench.training.cohort import Cohort, WorkerContext
 from poolbench.training.cohort_model import CohortModel
@@ -39,8 +41,25 @@ def score(model: CohortModel, batches: Batches, cohort: Cohort, context: WorkerC
             classes=test.classes,
             confusion=test.confusion,
             learned=learned,
+            sampling=_sampling(test, parts.test, cohort),
+            predictions=_predictions(test, parts.test, batches).packed(),
             preview=preview(network, batches, cohort.setting.dataset.public),
         )
+
+
+def _sampling(test: Measured, images: Indices, cohort: Cohort) -> Sampling:
+    """With k folds, the spread between folds shows what the blocks would, so none are kept."""
+    split = cohort.setting.split
+    groups = cohort.data.groups(split.group)
+    influences = {} if split.method == "k-fold" else test.influences
+    return influence.summarise(influences, images if groups is None else groups[images])
+
+
+def _predictions(test: Measured, images: Indices, batches: Batches) -> Predictions:
+    labels, smallest = batches.labels[images].cpu().numpy(), np.min_scalar_type(len(test.classes))
+    return Predictions(
+        images, labels.astype(smallest), test.predicted.astype(smallest), test.confidence.astype(np.float16)
+    )
 
 
 def _measure(
@@ -62,4 +81,5 @@ def _measure(
     for number, result in enumerate(results):
         if result:
             result.metrics.update({name: float(agrees[number].mean()) for name, agrees in agreements.items()})
+            result.influences.update({name: influence.of_mean(agrees[number]) for name, agrees in agreements.items()})
     return results
