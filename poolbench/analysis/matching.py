@@ -71,6 +71,9 @@ def _facts(setting: SettingRecord, metric: MetricName) -> Facts:
         if section not in ("dataset", "evaluation"):
             is_section = isinstance(values, dict)
             facts |= {f"{section}.{key}": value for key, value in values.items()} if is_section else {section: values}
+    # Groups too are known by their content: two ways to name them may agree, and `auto` may find others.
+    groups = setting.data_summary and setting.data_summary.groups
+    facts["split.group"] = f"{groups.total} groups ({groups.digest[:8]})" if groups else "none"
     if needs := METRICS[metric].needs:
         facts[f"evaluation.{needs}"] = setting.config.get("evaluation", {}).get(needs)
     return facts

@@ -8,12 +8,13 @@ from typing import Annotated
 
 import typer
 
-from poolbench.cli import check, compare, listing, new, report, run, schema, speed, store
+from poolbench.cli import check, compare, data, listing, new, report, run, schema, speed, store
 from poolbench.cli.outcomes import explaining
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 _COMMANDS: dict[str, Callable[..., None]] = {
     "run": run.run,
+    "data": data.data,
     "compare": compare.compare,
     "report": report.report,
     "list": listing.listing,

@@ -67,6 +67,10 @@ def find_range(images: Iterable[Array]) -> tuple[PixelRange, list[str]]:
     if whole[0] == whole[1]:
         raise InputError(f"every pixel of every image is {whole[0]:g}: check how the images were saved")
     found = (-ends[0].without_outliers(usual), ends[1].without_outliers(usual)) if usual > 0 else whole
+    # Values that fill most of 0…1 or 0…255 are on that scale already, as new images will be.
+    for white in (1, 255):
+        if found[0] >= 0 and found[1] <= white and found[1] - found[0] > white / 2 and found == whole:
+            return (0, white), []
     if found == whole:
         return found, []
     return found, [

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -91,7 +91,7 @@ def read(recipe: str | Path | Mapping[str, Any], overrides: Mapping[str, Any] | 
         document = _from_file(Path(recipe).expanduser())
     for key, value in (overrides or {}).items():
         document.set(key, value)
-    check_size(_rough_trials(document.values), document.source)
+    check_size(_rough_trials(document.values), document)
     return document
 
 
@@ -102,9 +102,24 @@ def parse_override(text: str) -> tuple[str, Any]:
     return key.strip(), _parse(value.encode(), Document({}, f"--set {key}", Path.cwd()))
 
 
-def check_size(trials: int, source: str) -> None:
+def check_size(trials: int, document: Document) -> None:
+    """Refuse too many trials, and name the key that multiplies them most."""
     if trials > MAX_TRIALS:
-        raise InputError(f"{source}: the sweeps make over {MAX_TRIALS:,} trials, which is the limit: split the study")
+        keys, count = max(_factors(document.values, ()), key=lambda factor: factor[1])
+        key = ".".join(part for part in keys if isinstance(part, str))
+        raise InputError(
+            f"{document.where(keys)}: {key} multiplies the trials by {count:,}, and over {MAX_TRIALS:,} trials is past"
+            " the limit: use fewer, or split the study"
+        )
+
+
+def _factors(node: Any, keys: KeyPath) -> Iterator[tuple[KeyPath, int]]:
+    if isinstance(node, list):
+        yield keys, len(node)
+    elif isinstance(node, int) and keys[-1] in ("seeds", "max_seeds", "folds"):
+        yield keys, node
+    for key, item in node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ():
+        yield from _factors(item, (*keys, key))
 
 
 def _from_file(path: Path) -> Document:

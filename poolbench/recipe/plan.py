@@ -126,7 +126,7 @@ def draft_plan(document: Document) -> Plan | None:
         return None
     study = studies[0] if studies else Study(name="")
     folds = sum(len(setting.split.fold_numbers()) for setting in settings)
-    check_size(folds * len(variants) * len(study.seeds), document.source)
+    check_size(folds * len(variants) * len(study.seeds), document)
     if (needs := METRICS[study.metric].needs) and any(getattr(each.evaluation, needs) is None for each in settings):
         document.problems.add(
             document.where(("metric",)), f"the metric {study.metric} needs evaluation.{needs}: set it"

@@ -68,7 +68,7 @@ class Expander:
         # Go on without the fields that failed, to find what else is wrong.
         failed = {key for key, choices in options.items() if not choices}
         sound = {key: choices for key, choices in options.items() if choices}
-        check_size(math.prod(map(len, sound.values())), self.document.source)
+        check_size(math.prod(map(len, sound.values())), self.document)
         variants = []
         for combination in itertools.product(*sound.values()):
             chosen = dict(zip(sound, combination, strict=True))

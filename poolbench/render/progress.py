@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
@@ -10,7 +10,8 @@ from rich import progress as bars
 from rich.console import Console
 from rich.text import Text
 
-from poolbench.render.blocks import counted, printable
+from poolbench.render import terminal
+from poolbench.render.blocks import Block, counted, printable
 
 _LINE_SECONDS = 15
 
@@ -30,6 +31,9 @@ class Progress:
 
     def say(self, message: str) -> None:
         self._console.print(Text(printable(message)), soft_wrap=True)
+
+    def show(self, blocks: Iterable[Block]) -> None:
+        terminal.show(blocks, self._console)
 
     @contextmanager
     def showing(self, trials: int, stored: int, work: float, device: str) -> Iterator[None]:

@@ -7,6 +7,7 @@ from typing import TypeVar
 from poolbench.analysis.entries import entry_names
 from poolbench.render.answer import answer
 from poolbench.render.blocks import Block, Headline, Table, counted, listed
+from poolbench.render.data import data_of, data_tables
 from poolbench.results.metrics import METRICS, Metric, MetricName
 from poolbench.results.report import Comparison, Report, SettingRecord, Standing, StopReason, TrialRecord
 
@@ -240,6 +241,7 @@ def plan_summary(report: Report) -> list[Block]:
     ]
     total = sum(planned.values())
     return [
+        *data_tables(data_of(report)),
         Table(report.name, ["setting", "sites", "train/val/test", "trials", "stored"], rows, "llrrr", notes=roles),
         *faults(report),
         *footnotes(report.model_copy(update={"comparisons": []})),

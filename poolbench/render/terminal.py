@@ -15,8 +15,8 @@ _GAP = 2
 _NARROWEST = 10
 
 
-def show(blocks: Iterable[Block]) -> None:
-    console = Console(highlight=False)
+def show(blocks: Iterable[Block], console: Console | None = None) -> None:
+    console = console or Console(highlight=False)
     for block in blocks:
         if isinstance(block, Headline):
             console.print(Text(printable(block), "bold"), end="\n\n")

@@ -11,6 +11,7 @@ from pydantic import Field, PrivateAttr, ValidationError, model_validator
 
 from poolbench.errors import InputError
 from poolbench.files import digest
+from poolbench.results.data_summary import DataSummary
 from poolbench.results.metrics import MetricName
 from poolbench.results.outcome import Record, Result
 from poolbench.results.predictions import FILE_NAME, Predictions, read_predictions
@@ -59,6 +60,8 @@ class SettingRecord(Record):
     classes: list[str]
     sizes: dict[str, int]
     """The numbers of train, validation and test images, in the first seed and fold."""
+    data_summary: DataSummary | None = None
+    """Null in reports of format 1."""
     folds: int | None = None
     sites: list[str] = []
     """The swapped sites."""

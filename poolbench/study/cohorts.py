@@ -75,7 +75,7 @@ class CohortPlanner:
         return trial.learning_rate, not is_rank_pool, str(trial.variant.operator.entry())
 
     def _images_seen(self, trial: Trial) -> int:
-        return self.preflight.sizes[trial.setting_name].train * trial.setting.training.epochs
+        return self.preflight.summaries[trial.setting_name].sizes["train"] * trial.setting.training.epochs
 
     def _most_trials(self, whole: Cohort) -> int:
         if STACKING in whole.ruled_out or self.plan.study.metric == "seconds":  # a cohort's time is no one trial's

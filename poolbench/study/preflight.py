@@ -7,15 +7,16 @@ from functools import partial
 
 from pydantic import BaseModel
 
-from poolbench.datasets import cache
 from poolbench.datasets.cache import Decoded
-from poolbench.datasets.splits import draw
+from poolbench.datasets.summary import summarize
 from poolbench.errors import InputError, Problems
 from poolbench.files import digest
 from poolbench.network.assembly import NetworkSpec
 from poolbench.recipe.plan import Plan, Trial
 from poolbench.recipe.sections import Setting
+from poolbench.results.data_summary import DataSummary
 from poolbench.results.store import Store
+from poolbench.study.data import read_data
 from poolbench.study.dispatch import START_SECONDS, Dispatcher
 from poolbench.study.inspection import NetworkInfo, inspect_network
 from poolbench.study.keys import StoreKeys, engine_version
@@ -29,18 +30,12 @@ _MANY_IMAGES = 50_000
 """Over all trials and epochs."""
 
 
-class Sizes(BaseModel):
-    train: int
-    validation: int
-    test: int
-
-
 @dataclass(frozen=True)
 class Preflight:
-    """`data`, `sizes` and `networks` are by the name of a setting."""
+    """`data`, `summaries` and `networks` are by the name of a setting."""
 
     data: Mapping[str, Decoded]
-    sizes: Mapping[str, Sizes]
+    summaries: Mapping[str, DataSummary]
     networks: Mapping[str, Mapping[str, NetworkInfo]]
     """Within a setting, by the label of a variant."""
     notes: Sequence[str]
@@ -56,15 +51,15 @@ def run_preflight(
 ) -> Preflight:
     """Raises one `InputError` with every problem that it finds, and with those that reading the recipe found."""
     finder = _Finder(plan, keys, store, dispatcher)
-    data = finder.load_data(say)
-    sizes = finder.split(data)
+    found = read_data(plan, finder.summary, finder.problems, say)
+    data = found.decoded
     networks = finder.inspect_networks(data, for_gpu)  # last, since its worker is starting meanwhile
-    notes = [f"{plan.settings[name].dataset.name}: {note}" for name, each in data.items() for note in each.notes]
+    notes = list(found.notes)
     for name in data:
         notes += SettingChecks(plan, name, data[name], networks[name], finder.problems).run()
     if problems := plan.document.problems.found | finder.problems.found:
         raise InputError(*problems)
-    return Preflight(data, sizes, networks, list(dict.fromkeys(notes)), finder.new_findings)
+    return Preflight(data, found.summaries, networks, list(dict.fromkeys(notes)), finder.new_findings)
 
 
 class _Finder:
@@ -74,38 +69,18 @@ class _Finder:
         self._plan, self._keys, self._store, self._dispatcher = plan, keys, store, dispatcher
         self._trials = len(plan.settings) * len(plan.study.seeds) * len(plan.variants)
         self.problems, self.new_findings = Problems(), dict[str, BaseModel]()
+        self._summaries: dict[str, DataSummary] = {}
 
-    def load_data(self, say: Callable[[str], None]) -> dict[str, Decoded]:
-        """A setting whose data is unusable is left out."""
-        plan, loaded, data = self._plan, dict[str, Decoded | None](), {}
-        for name, setting in plan.settings.items():
-            dataset = setting.dataset
-            if (key := digest(dataset.entry())) not in loaded:
-                loaded[key] = None
-                with self.problems.at(f"{plan.document.where(('dataset',))}: {dataset.name}"):
-                    loaded[key] = cache.prepare(dataset, plan.registry.registration_of(dataset).origin.source, say)
-            if decoded := loaded[key]:
-                data[name] = decoded
-        return data
-
-    def split(self, data: Mapping[str, Decoded]) -> dict[str, Sizes]:
-        document, known, sizes = self._plan.document, dict[str, Sizes](), {}
-        for name in data:
-            with self.problems.at(document.where(("split" if "split" in document.values else "dataset",))):
-                sizes[name] = self._sizes(self._plan.settings[name], data[name], known)
-        return sizes
-
-    def _sizes(self, setting: Setting, data: Decoded, known: dict[str, Sizes]) -> Sizes:
+    def summary(self, setting: Setting, data: Decoded) -> DataSummary:
         split, seed = setting.split, self._plan.study.seeds[0]
-        key = digest([engine_version(), data.digest, split.model_dump(), setting.validation, seed])
-        if not (sizes := known.get(key) or self._store.get(FINDINGS, key, Sizes)):
+        key = digest([engine_version(), data.model_dump(), split.model_dump(), setting.validation, seed])
+        if not (summary := self._summaries.get(key) or self._store.get(FINDINGS, key, DataSummary)):
             # This study is new. If it is also long, its workers can start while the preflight goes on.
             if sum(data.counts) * setting.training.epochs * self._trials > _MANY_IMAGES:
                 self._dispatcher.pool.widen(self._trials)
-            parts = [draw(data, split, setting.validation, seed, fold) for fold in split.fold_numbers()]
-            sizes = self.new_findings[key] = Sizes(**{part: len(own) for part, own in parts[0]._asdict().items()})
-        known[key] = sizes
-        return sizes
+            summary = self.new_findings[key] = summarize(data, split, setting.validation, seed)
+        self._summaries[key] = summary
+        return summary
 
     def inspect_networks(self, data: Mapping[str, Decoded], for_gpu: bool) -> dict[str, dict[str, NetworkInfo]]:
         specs: dict[str, NetworkSpec] = {}

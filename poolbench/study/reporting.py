@@ -78,7 +78,8 @@ def _setting(
         config=plan.written(setting),
         data=data.digest,
         classes=list(data.classes),
-        sizes=preflight.sizes[name].model_dump(),
+        sizes=preflight.summaries[name].sizes,
+        data_summary=preflight.summaries[name],
         folds=setting.split.folds if setting.split.method == "k-fold" else None,
         sites=list(dict.fromkeys(swap.site for network in networks.values() for swap in network.swaps)),
         operators=[

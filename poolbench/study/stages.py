@@ -8,10 +8,12 @@ from poolbench.errors import InputError
 from poolbench.plugin.loading.reads import Read, listening
 from poolbench.recipe.document import Document
 from poolbench.recipe.plan import draft_plan
+from poolbench.render.data import data_tables
 from poolbench.render.progress import Progress
 from poolbench.results.report import Report
 from poolbench.results.store import Store
 from poolbench.study.costs import Costs, measure_costs
+from poolbench.study.data import described
 from poolbench.study.dispatch import Dispatcher
 from poolbench.study.keys import StoreKeys
 from poolbench.study.machine import Machine, cluster_requirements, environment, local_machine, machine_notes
@@ -22,6 +24,9 @@ from poolbench.study.runner import TrialRunner, Workers
 from poolbench.workers.cluster import ClusterPool
 from poolbench.workers.pool import LocalPool
 from poolbench.workers.process import Worker
+
+_MOST_CLASSES = 20
+"""The most that are listed before training. A dry run lists all."""
 
 
 def run_study(
@@ -47,6 +52,10 @@ def run_study(
         dispatcher = Dispatcher(pool, keys.plugins, execution.timeout, progress.say)
         for_gpu = execution.capture and (machine.device == "cuda" or options.device.startswith("cuda"))
         preflight = run_preflight(plan, keys, store, dispatcher, progress.say, for_gpu)
+        if not options.dry_run:  # a dry run's report shows all this
+            progress.show(data_tables(described(plan, preflight.data, preflight.summaries), _MOST_CLASSES))
+            for note in preflight.notes:
+                progress.say(f"Note: {note}")
         workers = Workers(dispatcher, machine, lambda: len(devices))
         if options.scheduler:
             pool.close()

@@ -42,7 +42,7 @@ class Batches:
         self.dtype = training_dtype(setting.training)
         self.parts = draw(data, setting.split, setting.validation, seed, fold)
         self.labels = torch.from_numpy(data.labels()[0]).to(device)
-        self._images = _images_on(data, device)
+        self._images, self._white = _images_on(data, device), data.white
         size, batch = setting.architecture.input_size, setting.training.batch_size
         values = data.shape[2] * max((size or 0) ** 2, data.shape[0] * data.shape[1])
         scale = _GPU_SCALE if device.type == "cuda" else 1
@@ -90,7 +90,7 @@ class Batches:
     def pixels(self, chosen: Tensor) -> Tensor:
         """N×C×H×W in 0…1, at the architecture's size."""
         images = self._images.index_select(0, chosen.to(self._images.device)).to(self._device)
-        return fit(images.to(self.dtype).div_(255).permute(0, 3, 1, 2), self._setting.architecture.input_size)
+        return fit(images.to(self.dtype).div_(self._white).permute(0, 3, 1, 2), self._setting.architecture.input_size)
 
     def normalize(self, x: Tensor) -> Tensor:
         if self._setting.normalize != "unit":
@@ -113,7 +113,7 @@ class Batches:
         sample = train[:: -(-len(train) * self._images[0].numel() // _STATISTICS_VALUES)]
         sums = torch.zeros(2, self._images.shape[3], dtype=torch.float64, device=self._images.device)
         for chosen in sample.split(self._chunk):
-            pixels = self._images[chosen].flatten(0, 2).double() / 255
+            pixels = self._images[chosen].flatten(0, 2).double() / self._white
             sums += torch.stack([pixels.sum(0), pixels.square().sum(0)])
         mean, square = (sums / (len(sample) * self._images[0, ..., 0].numel()))[..., None, None]
         deviation = (square - mean**2).clamp(min=1e-6).sqrt()

@@ -127,10 +127,10 @@ BOMB = "a: &a [x, x, x, x, x, x, x, x, x]\n" + "".join(
         (BASE + "#" * 100_000, "100,000 bytes"),
         (BOMB, "aliases expand"),
         ("a: &a [*a]", "nests over"),
-        (BASE + "seeds: 1000000000", "over 100,000 trials"),
+        (BASE + "seeds: 1000000000", "study.yaml:4: seeds multiplies the trials by 1,000,000,000, and over 100,000"),
         (
             BASE + "training: {epochs: &n [1,2,3,4,5,6,7,8,9,10,11,12,13,14,15], batch_size: *n, learning_rate: *n}",
-            "over 100,000 trials",
+            "training.epochs multiplies the trials by 15, and over 100,000 trials",
         ),
     ],
     ids=lambda value: value[-30:],
