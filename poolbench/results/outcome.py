@@ -98,3 +98,5 @@ class Result(Record):
 class Outcome(Result):
     predictions: str | None = None
     """What the network made of each test image, as `Predictions.packed` gives it."""
+    validation_rates: dict[str, list[float]] = {}
+    """Each class's precision, recall and F1 on the validation set."""

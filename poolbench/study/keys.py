@@ -61,6 +61,7 @@ class StoreKeys:
 
     def setting(self, setting: Setting, data: Decoded, but_learning_rate: bool = False) -> str:
         rest = setting.model_dump(mode="json", exclude={"dataset", "architecture"})
+        del rest["evaluation"]["positive_class"]  # its metrics are worked out from the stored outcome
         if but_learning_rate:
             del rest["training"]["learning_rate"]
         return digest(

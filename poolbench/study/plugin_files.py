@@ -40,7 +40,8 @@ _LOST = _StoredRead(path="", beside_code=False, fingerprint="lost")
 class PluginFiles:
     """The users' code that a study's keys cover. Workers are sent it, and report what it reads."""
 
-    def __init__(self, store: Store, code: Iterable[UserCode] = ()) -> None:
+    def __init__(self, store: Store | None, code: Iterable[UserCode] = ()) -> None:
+        """Without a store, the code is only sent."""
         self._store, self._lock = store, threading.Lock()
         self._code: dict[str, UserCode] = {}
         self._revisions: dict[str, str] = {}
@@ -62,7 +63,7 @@ class PluginFiles:
     def notice(self, read: Read) -> None:
         """Remember a read. It reaches the store before any result that may depend on it."""
         code = self._code.get(read.owner)
-        if not code or (read.path, read.fingerprint) in code.fingerprints.items():
+        if not (code and self._store) or (read.path, read.fingerprint) in code.fingerprints.items():
             return
         near = read.path.is_absolute() and read.path.is_relative_to(code.folder.parent)
         path = Path(os.path.relpath(read.path, code.folder)) if near else read.path
@@ -75,6 +76,8 @@ class PluginFiles:
                 code.send_along(read.path)
 
     def _choose_revision(self, code: UserCode) -> str:
+        if not self._store:
+            return ""
         revisions = defaultdict(list)
         for key in self._store.keys("reads", prefix=code.digest):
             if not (record := self._store.get("reads", key, _StoredRead)):

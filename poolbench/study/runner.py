@@ -20,6 +20,7 @@ from poolbench.study.dispatch import START_SECONDS, Dispatcher
 from poolbench.study.keys import StoreKeys
 from poolbench.study.machine import Machine
 from poolbench.study.options import Options
+from poolbench.study.positive_class import with_positive_class
 from poolbench.study.preflight import Preflight
 from poolbench.training.cohort import Cohort, SaveOptions
 from poolbench.training.loop import TrialResult
@@ -78,7 +79,11 @@ class TrialRunner:
         for trial, key in keys.items():
             if fault := self._preflight.network(trial).fault:
                 self._outcomes[key] = Outcome(status="failed", error=fault)
-        return {trial: self._outcomes[key] for trial, key in keys.items() if key in self._outcomes}
+        return {
+            trial: with_positive_class(self._outcomes[key], trial.setting, self._preflight.data[trial.setting_name])
+            for trial, key in keys.items()
+            if key in self._outcomes
+        }
 
     def run(self, trials: Iterable[Trial]) -> dict[Trial, Outcome]:
         """Train the trials that have no outcome yet. Some are missing from the result only after `fail_fast`."""

@@ -17,6 +17,7 @@ from poolbench.recipe.sections import Execution
 from poolbench.recipe.standalone import configure
 from poolbench.study.dispatch import Dispatcher
 from poolbench.study.machine import local_machine
+from poolbench.study.plugin_files import PluginFiles
 from poolbench.study.timing import Speed, measure
 from poolbench.training.cohort import WorkerContext
 from poolbench.workers.pool import LocalPool
@@ -50,7 +51,7 @@ def time_operators(
     operators = deque(operator for entry in entries for operator in configure(registry, entry, params))
     rows: list[dict[str, Any]] = []
     with closing(LocalPool(devices)) as pool:
-        dispatcher = Dispatcher(pool, registry.local, Execution().timeout, say=lambda message: None)
+        dispatcher = Dispatcher(pool, PluginFiles(None, registry.local), Execution().timeout, say=lambda message: None)
         for operator, found in dispatcher.results(
             operators, lambda each: dispatcher.job(partial(_time, each, geometry, shape))
         ):

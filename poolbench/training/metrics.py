@@ -24,7 +24,7 @@ class Measured(NamedTuple):
     """The probability of the predicted class."""
 
 
-def measure(scores: Array, labels: Array, positive: int | None = None) -> Measured:
+def measure(scores: Array, labels: Array) -> Measured:
     """`scores` are N×K log-probabilities. Macro averages cover the classes that occur or are predicted."""
     guesses, class_count = scores.argmax(1), scores.shape[1]
     terms = {
@@ -45,7 +45,6 @@ def measure(scores: Array, labels: Array, positive: int | None = None) -> Measur
         **{name: values.mean(dtype=np.float64) for name, values in terms.items()},
         "auc": np.mean([area for area, _ in curves if area is not None] or [0.5]),
         **{name: values[support + predicted > 0].mean() for name, values in rates.items()},
-        **{f"positive_{name}": values[positive] for name, values in rates.items() if positive is not None},
     }
     classes = [
         ClassScores(support=support[label], auc=area, roc=curve, **{name: rates[name][label] for name in rates})
@@ -55,7 +54,7 @@ def measure(scores: Array, labels: Array, positive: int | None = None) -> Measur
     of_areas = (influence.of_auc(labels == label, _log_odds(scores, label)) / len(ranked) for label in ranked)
     influences = {
         **{name: influence.of_mean(values) for name, values in terms.items()},
-        **influence.of_class_rates(labels, guesses, class_count, positive),
+        **influence.of_class_rates(labels, guesses, class_count, None),
         "auc": sum(of_areas, np.zeros(len(labels))),
     }
     figures = {name: float(value) for name, value in metrics.items()}

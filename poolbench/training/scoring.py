@@ -38,6 +38,7 @@ def score(model: CohortModel, batches: Batches, cohort: Cohort, context: WorkerC
             status="ok",
             metrics=test.metrics | common,
             validation=validation.metrics | common if validation else {},
+            validation_rates=_class_rates(validation) if validation else {},
             classes=test.classes,
             confusion=test.confusion,
             learned=learned,
@@ -45,6 +46,10 @@ def score(model: CohortModel, batches: Batches, cohort: Cohort, context: WorkerC
             predictions=_predictions(test, parts.test, batches).packed(),
             preview=preview(network, batches, cohort.setting.dataset.public),
         )
+
+
+def _class_rates(measured: Measured) -> dict[str, list[float]]:
+    return {name: [getattr(each, name) for each in measured.classes] for name in ("precision", "recall", "f1")}
 
 
 def _sampling(test: Measured, images: Indices, cohort: Cohort) -> Sampling:
@@ -71,13 +76,12 @@ def _measure(
         return model.predict(images, lambda: context.tick(1)).cpu().numpy()
 
     wanted, labels = cohort.setting.evaluation, batches.labels[part].cpu().numpy()
-    positive = None if wanted.positive_class is None else cohort.data.classes.index(wanted.positive_class)
     scores, agreements = predict(batches.evaluation(part)), {}
     if wanted.noise:
         agreements["noisy_accuracy"] = predict(batches.noisy(part, wanted.noise)).argmax(2) == labels
     if wanted.shift:
         agreements["shift_consistency"] = predict(batches.shifted(part, wanted.shift)).argmax(2) == scores.argmax(2)
-    results = [measure(own, labels, positive) if np.isfinite(own).all() else None for own in scores]
+    results = [measure(own, labels) if np.isfinite(own).all() else None for own in scores]
     for number, result in enumerate(results):
         if result:
             result.metrics.update({name: float(agrees[number].mean()) for name, agrees in agreements.items()})

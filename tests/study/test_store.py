@@ -3,7 +3,9 @@ import json
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
+from sklearn.metrics import precision_recall_fscore_support
 
 import poolbench
 from poolbench import InputError
@@ -157,6 +159,26 @@ def test_a_complete_store_that_is_read_only_gives_a_page(fresh, recipe, make_rea
     with pytest.raises(StorageError, match="Read-only file system"):
         fresh(recipe | {"seeds": 3})
     assert trained == []
+
+
+def test_another_positive_class_is_scored_without_training(fresh, run, recipe):
+    recipe |= {"seeds": 1, "training": {"epochs": 1}}
+    assert len(fresh(recipe)) == 3
+    swept = recipe | {"evaluation": {"positive_class": ["0", "1", "2"]}, "metric": "positive_f1"}
+    assert fresh(swept) == []
+    report = run(swept)
+    for place, own in report.predictions().items():
+        trial = report.trials[place]
+        scores = precision_recall_fscore_support(
+            own.label, own.predicted, labels=[int(trial.setting[-1])], zero_division=0
+        )
+        assert [trial.metrics[f"positive_{name}"] for name in ("precision", "recall", "f1")] == pytest.approx(
+            np.ravel(scores[:3])
+        )
+    trials = [trial for trial in report.trials if trial.label == "max"]  # the classes' mean is the macro average
+    assert np.mean([trial.validation["positive_f1"] for trial in trials]) == pytest.approx(trials[0].validation["f1"])
+    blocks = np.mean([trial.sampling.sums("positive_f1") for trial in trials], 0)
+    assert blocks == pytest.approx(trials[0].sampling.sums("f1"), abs=1e-4)
 
 
 def test_failures_are_tried_again(fresh, recipe, write):

@@ -19,7 +19,7 @@ def test_metrics_are_scikit_learns(classes):
     random = np.random.default_rng(0)
     labels = random.integers(0, classes, 300)
     scores = log_softmax(random.normal(size=(300, classes)) + np.eye(classes)[labels], axis=1)
-    guesses, odds, found = scores.argmax(1), np.exp(scores), measure(scores, labels, positive=1)
+    guesses, odds, found = scores.argmax(1), np.exp(scores), measure(scores, labels)
     macro, each = (metrics.precision_recall_fscore_support(labels, guesses, average=kind) for kind in ("macro", None))
     assert found.metrics == pytest.approx(
         {
@@ -28,7 +28,6 @@ def test_metrics_are_scikit_learns(classes):
             "loss": metrics.log_loss(labels, odds),
             "auc": metrics.roc_auc_score(labels, odds if classes > 2 else odds[:, 1], multi_class="ovr"),
             **dict(zip(["precision", "recall", "f1"], macro, strict=False)),
-            **dict(zip(["positive_precision", "positive_recall", "positive_f1"], np.array(each)[:, 1], strict=False)),
         }
     )
     np.testing.assert_allclose([[c.precision, c.recall, c.f1, c.support] for c in found.classes], np.transpose(each))
