@@ -44,7 +44,7 @@ class ImageFolder(Dataset):
     test_labels: Path | None = None
     """Another such table, for the test set."""
     label_column: str | None = None
-    """The table's column of labels, where that is not plain."""
+    """The table's column of labels, or its one-hot columns with commas between them, where that is not plain."""
 
     @field_validator("parts", mode="before")
     @classmethod
@@ -116,6 +116,7 @@ class ImageFolder(Dataset):
         else:
             layout = FolderLayout(self.parts, self.class_level)
             labelled, notes = layout.read([name for name in images if name not in masks]), layout.notes
+            files = [name for name in files if composed(name.rpartition("/")[0]) not in layout.left_out]
         used = {entry.name for entry in labelled}
         if unused_masks := sorted(masks - used):
             notes.append(f"left out {len(unused_masks):,} segmentation masks, such as {unused_masks[0]}")

@@ -21,25 +21,36 @@ _FEW_VALUES = 10
 def label_columns(columns: Mapping[str, Sequence[str]], wanted: str | None) -> list[str]:
     """One column of labels, or several one-hot columns, or none if the table says nothing of classes."""
     if wanted is not None:
-        chosen = [name for name in columns if column_key(name) == column_key(wanted)]
-        if not chosen:
-            raise InputError(f"no column {wanted!r}: {suggestion(wanted, columns)}")
+        by_key = {column_key(name): name for name in columns}
+        names = [wanted] if column_key(wanted) in by_key else wanted.split(",")
+        if unknown := [name for name in names if column_key(name) not in by_key]:
+            raise InputError(f"no column {unknown[0]!r}: {suggestion(unknown[0], columns)}")
+        chosen = [by_key[column_key(name)] for name in names]
         if _holds_measurements(chosen[0], columns[chosen[0]], chosen=True):
             raise InputError(f"{_as_measurements(chosen[0], columns)}: add a column that sorts them into classes")
-        return chosen[:1]
+        return chosen
     named = [name for name in columns if column_key(name) in LABEL_COLUMNS]
     others = [name for name, cells in columns.items() if not _is_bookkeeping(name, cells)]
-    if (
-        len(others) > 1
-        and not named
-        and all(set(map(whole_number, set(columns[name]))) <= {"0", "1"} for name in others)
-    ):
+    if len(others) > 1 and not named and all(_holds_marks(columns[name]) for name in others):
         return others
     if len(candidates := named or others) > 1:
         raise InputError(f"cannot tell which column holds the labels: set label_column (found: {some(candidates, 12)})")
     if candidates and _holds_measurements(candidates[0], columns[candidates[0]], chosen=False):
         raise InputError(f"{_as_measurements(candidates[0], columns)}: set label_column to a column of classes")
     return candidates
+
+
+def mark(cell: str) -> bool | None:
+    """Whether a cell of a one-hot column is 1. None if it is not 0 either."""
+    try:
+        return {0.0: False, 1.0: True}.get(float(cell.replace(",", ".")))
+    except ValueError:
+        return None
+
+
+def _holds_marks(cells: Sequence[str]) -> bool:
+    """A few other cells are faults of their rows."""
+    return sum(mark(cell) is not None for cell in cells) >= 0.9 * len(cells)
 
 
 def _is_bookkeeping(name: str, cells: Sequence[str]) -> bool:

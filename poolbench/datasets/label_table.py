@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from poolbench.datasets.image_files import SUFFIXES
-from poolbench.datasets.label_columns import LABEL_COLUMNS, label_columns
+from poolbench.datasets.label_columns import LABEL_COLUMNS, label_columns, mark
 from poolbench.datasets.layout import Labelled
 from poolbench.datasets.spelling import PartName, column_key, composed, is_missing, label_key, part_named, whole_number
 from poolbench.errors import InputError
@@ -121,6 +121,8 @@ class _Reader:
                 self.faults["list each image once"].append(fault)
 
     def _image(self, cell: str, part: PartName | None) -> str:
+        if not cell:
+            raise InputError("the row names no file", "name one or remove the row")
         found = self._index.find(cell)
         if len(found) > 1 and part:  # train/0.png and test/0.png
             found = [name for name in found if _part_of_folder(name, "") == part] or found
@@ -135,7 +137,9 @@ class _Reader:
         if not cells:
             return composed(["", *image.split("/")][-2]) or "unknown"
         if len(cells) > 1:
-            marked = [column for column, cell in cells.items() if whole_number(cell) == "1"]
+            if unclear := [column for column, cell in cells.items() if mark(cell) is None]:
+                raise InputError(f"{unclear[0]} is {cells[unclear[0]] or 'empty'}", "write 0 or 1")
+            marked = [column for column, cell in cells.items() if mark(cell)]
             if len(marked) > 1:
                 raise InputError(f"{' and '.join(marked)} are marked 1", "mark one class at most, or set label_column")
             if marked:
@@ -144,7 +148,7 @@ class _Reader:
             self.notes[f"the rows that are 0 in every label column are the class {rest!r}"] = None
             return rest
         [cell] = cells.values()
-        label = "" if is_missing(cell) else " ".join(whole_number(composed(cell)).split())
+        label = "" if is_missing(cell) else " ".join(whole_number(composed(cell).strip("\0")).split())
         return self._spellings.setdefault(label_key(label), label)
 
 

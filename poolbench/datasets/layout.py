@@ -41,6 +41,8 @@ class FolderLayout:
     """Each part's folder, if the user named them."""
     class_level: int | None = None
     notes: list[str] = field(default_factory=list)
+    left_out: set[str] = field(default_factory=set)
+    """The folders that the notes account for."""
 
     def read(self, images: Sequence[str]) -> list[Labelled]:
         """The images that lie in a class folder."""
@@ -116,6 +118,7 @@ class FolderLayout:
                     f"{some(names)} could each be the {part} set: choose, as in parts: {{{part}: {names[0]}}}"
                 )
         if others:
+            self.left_out |= {"/".join(each) for name in others for each in branches[name]}
             self.notes.append(f"left out {some(others)}, which is no training, validation or test set")
         return {part: branches[names[0]] for part, names in named.items() if part}
 
@@ -146,6 +149,7 @@ class FolderLayout:
                 f"{name} has no class folders: sort its images into them, or leave it out by naming the other"
                 " folders, as in parts: {train: train}"
             )
+        self.left_out |= set(map("/".join, folders))
         self.notes.append(f"left out {name}, which has no class folders; a test set is drawn from the training images")
         return {}
 

@@ -107,7 +107,7 @@ def test_a_layout_gives_the_classes_and_parts_that_a_person_sees(names, params, 
     save(*names)
     data = load(**params)
     assert (data.classes, data.counts) == (("a", "b"), counts)
-    assert note in " ".join(data.notes) if note else not data.notes
+    assert [note in each for each in data.notes] == [True] * bool(note)
 
 
 @pytest.mark.parametrize(
