@@ -159,5 +159,5 @@ def test_rows_with_one_fault_share_one_message():
 def test_one_hot_columns_can_be_named_among_others_and_a_bad_cell_is_found():
     text = table("image,age,cat,dog", lambda n: f"{n},{n % 2}e0,{1 - n % 2}")
     assert labels(load(text, label_column="cat, dog")) == ["dog", "cat"] * 12
-    with pytest.raises(InputError, match="labels.csv:7: cat is NA: write 0 or 1"):
+    with pytest.raises(InputError, match=r"labels.csv:7: cat is NA: write 0 or 1"):
         load(table("image,cat,dog", lambda n: "NA,0" if n == 5 else f"{n % 2},{1 - n % 2}"))
