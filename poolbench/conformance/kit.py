@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from poolbench.conformance import architecture_checks, dataset_checks, module_checks, value_checks
+from poolbench.conformance import architecture_checks, dataset_checks, kernel_checks, module_checks, value_checks
 from poolbench.conformance.findings import Finding, run_checks
 from poolbench.conformance.operator_under_test import OperatorUnderTest
 from poolbench.plugin import Architecture, Dataset, Operator
@@ -20,7 +20,9 @@ def check(subject: Subject, **params: Any) -> list[Finding]:
         return [finding for _, findings in check_named([subject], [], params) for finding in findings]
     component = subject(**params) if isinstance(subject, type) else subject
     if isinstance(component, Operator):
-        return run_checks([*value_checks.CHECKS, *module_checks.CHECKS], OperatorUnderTest(component))
+        return run_checks(
+            [*value_checks.CHECKS, *module_checks.CHECKS, *kernel_checks.CHECKS], OperatorUnderTest(component)
+        )
     if isinstance(component, Architecture):
         return run_checks(architecture_checks.CHECKS, component)
     if isinstance(component, Dataset):

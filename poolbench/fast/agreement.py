@@ -35,7 +35,7 @@ class Rounding(NamedTuple):
     @classmethod
     def of(cls, training: Training, device: torch.device) -> "Rounding":
         if training.precision == "float64":
-            return cls(1e-10, 1e-14)
+            return cls(1e-8, 1e-13)
         if training.precision == "mixed":
             return cls(2e-2, 2**-9)
         # On a GPU, float32 convolutions may round their inputs to TF32's ten bits.

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-from torch import nn
+from torch import autograd, nn
 from torch.nn.modules import module as torch_module
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -30,6 +30,7 @@ _TORCH_EFFECTS = {
     "torch.autograd": "changes how gradients are taken",
     "torch.utils._contextlib": "changes how gradients are taken",
     "torch.utils.checkpoint": "uses activation checkpointing",
+    "torch._compile": "uses activation checkpointing",  # whose entry point is wrapped by this module
     "torch.amp": "changes the precision with autocast",
     "torch.random": "seeds or reads a random generator",
     "torch.backends": "reads or changes torch's settings",
@@ -67,6 +68,8 @@ def watching_calls() -> Iterator[list[str]]:
         elif event == "c_call" and _is_watched(frame):
             owner = function.__self__ if isinstance(function.__self__, type) else type(function.__self__)
             module, name = function.__module__ or owner.__module__, function.__name__
+            if issubclass(owner, autograd.Function):
+                module = autograd.Function.__module__
         else:
             return
         if effect := _effect(str(module), name):

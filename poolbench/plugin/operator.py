@@ -73,14 +73,14 @@ class ReductionPool(WindowPool):
 
     def __init__(self, operator: WindowOperator, channels: int, geometry: Geometry) -> None:
         super().__init__(geometry)
-        self.operator = operator
+        self.operator, self.samples = operator, hasattr(operator, "sample")
         self.weights = nn.ParameterDict({name: start.clone() for name, start in operator.weights(channels).items()})
 
     def weights_for(self, x: Tensor) -> dict[str, Tensor]:
         return {name: self.weights[name] for name in self.weights}
 
     def reduce_region(self, window: Tensor, rows: WindowRun, columns: WindowRun, /, **weights: Tensor) -> Tensor:
-        reduce = getattr(self.operator, "sample", self.operator.reduce) if self.training else self.operator.reduce
+        reduce: Callable[..., Tensor] = getattr(self.operator, "sample" if self.training and self.samples else "reduce")
         return reduce(window, **weights)
 
     def extra_repr(self) -> str:

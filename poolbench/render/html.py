@@ -15,6 +15,7 @@ from poolbench.analysis.samples import Results
 from poolbench.render import summary
 from poolbench.render.answer import answer
 from poolbench.render.blocks import Table
+from poolbench.render.fast_paths import fast_path_tables
 from poolbench.render.figures import Figures
 from poolbench.results.metrics import METRICS
 from poolbench.results.report import Report, flatten
@@ -40,7 +41,12 @@ def html_page(report: Report) -> str:
                 "tables": tables[name],
                 "figures": figures.draw("svg") if drawn else [],
                 "previews": _previews(figures) if drawn else [],
-                "details": [*_every_metric(figures), *_learned(figures), *(_per_class(figures) if drawn else [])],
+                "details": [
+                    *_every_metric(figures),
+                    *_learned(figures),
+                    *(_per_class(figures) if drawn else []),
+                    *fast_path_tables(figures.results[0].setting),
+                ],
             }
         )
     templates = Environment(loader=PackageLoader("poolbench.render", ""), autoescape=True, undefined=StrictUndefined)

@@ -114,6 +114,7 @@ def test_reading_values_in_python_is_a_note_and_not_a_fault():
     assert {each.check: each.status for each in findings if each.status != "pass"} == {
         "no-host-sync": "note",
         "compiles": "note",
+        "kernel": "note",
     }
 
 

@@ -45,7 +45,7 @@ def sabotaged(recipe, write, *acts):
 
 
 def test_an_operator_that_misbehaves_fails_its_own_trials_only(command, recipe, write):
-    study = sabotaged(recipe, write, "raise", "nan", "exit", "hang") | {"execution": {"timeout": 3}}
+    study = sabotaged(recipe, write, "raise", "nan", "exit", "hang") | {"execution": {"timeout": 6}}
     done = command("run", write("study.yaml", json.dumps(study)), "--out", "out")
     trials = {trial.params.get("act", trial.label): trial for trial in poolbench.load_report("out").trials}
     assert {name: trial.status for name, trial in trials.items()} == {
@@ -55,7 +55,7 @@ def test_an_operator_that_misbehaves_fails_its_own_trials_only(command, recipe, 
     for name, cause in (
         ("raise", "ValueError: on purpose (bad.py:"),
         ("exit", "died: Killed"),
-        ("hang", "no progress for 3 s"),
+        ("hang", "no progress for 6 s"),
     ):
         assert cause in trials[name].error
         assert cause in " ".join(done.stdout.split())

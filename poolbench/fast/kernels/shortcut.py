@@ -66,13 +66,20 @@ class KernelShortcut:
             pooled = self._plan(module, x, key)
         plan = self._plans[key]
         if isinstance(plan, KernelPlan) and self._is_check_due(module, x, key):
-            self._check(module, x, plan)
+            self._give_up(self._disagreement(module, x, plan))
         if isinstance(plan, str) or self._is_given_up:
             return module.pool(x) if pooled is None else pooled
         y = self._pool(module, x, plan)
         if y.requires_grad:
             y = _TwiceDifferentiable.apply(module, y, x, *module.parameters())
         return y.contiguous() if x.is_contiguous() else y
+
+    def audit(self, module: WindowPool, x: Tensor) -> str | None:
+        """How the kernel differs from torch on this input, if there is a kernel and it does."""
+        if (key := self._key(module, x)) not in self._plans:
+            self._plan(module, x, key)
+        plan = self._plans[key]
+        return self._disagreement(module, x, plan) if isinstance(plan, KernelPlan) else None
 
     def _key(self, module: WindowPool, x: Tensor) -> tuple[object, ...]:
         """All that a reduction could tell two calls apart by."""
@@ -119,7 +126,7 @@ class KernelShortcut:
         calls = self._calls[key]
         return calls == 1 or (is_users_code(module) and (calls == 32 or calls % _MOST_CALLS_UNCHECKED == 0))
 
-    def _check(self, module: WindowPool, x: Tensor, plan: KernelPlan) -> None:
+    def _disagreement(self, module: WindowPool, x: Tensor, plan: KernelPlan) -> str | None:
         """Compare the kernel's values and gradients with torch's, on the real input."""
         results = []
         # These hooks hide the check's own graphs from any that the caller has set, as checkpointing does.
@@ -130,14 +137,16 @@ class KernelShortcut:
                     gradient = torch.autograd.grad(y.sum(), source) if y.requires_grad and source.requires_grad else ()
                     results.append((y.detach(), *gradient))
             except KernelError as error:
-                self._give_up(f"its kernel could not run here ({error})")
-                return
+                return f"its kernel could not run here ({error})"
         for name, found, expected in zip(("values", "gradients"), *results, strict=False):
             if not _agree(found, expected):
-                self._give_up(f"its kernel's {name} differed from torch's")
+                return f"its kernel's {name} differed from torch's"
+        return None
 
-    def _give_up(self, reason: str) -> None:
-        self.refusal, self._is_given_up = reason, True
+    def _give_up(self, reason: str | None) -> None:
+        """Does nothing without a reason."""
+        if reason:
+            self.refusal, self._is_given_up = reason, True
 
 
 def _agree(found: Tensor, expected: Tensor) -> bool:

@@ -20,14 +20,17 @@ from poolbench.network.random_streams import RandomState
 from poolbench.plugin import Site
 
 _ELEMENTWISE_LAYERS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Sigmoid, nn.Tanh, nn.Identity)
+_ARITHMETIC = {operator.add, operator.sub, operator.mul, torch.add}
 _ELEMENTWISE_CALLS = {
-    *(operator.add, operator.iadd, operator.sub, operator.mul, torch.add, torch.relu, torch.sigmoid, torch.tanh),
+    *(torch.relu, torch.sigmoid, torch.tanh),
     *(F.relu, F.leaky_relu, F.elu, F.gelu, F.silu, "relu", "sigmoid", "tanh", "contiguous"),
 }
 _ACTIVATIONS: dict[object, str] = {
     **dict.fromkeys([nn.ReLU, torch.relu, F.relu, "relu"], "relu"),
     **dict.fromkeys([nn.Tanh, torch.tanh, "tanh"], "tanh"),
 }
+_SIGNS_OF_READING = ("control flow", "'len'", "'Proxy'", "cannot be iterated")
+"""In the errors of torch.fx."""
 
 
 class _Tracer(fx.Tracer):
@@ -56,6 +59,8 @@ def _trace(model: nn.Module, training: bool) -> fx.Graph:
     except Untraceable:
         raise
     except Exception as error:
+        if any(sign in str(error) for sign in _SIGNS_OF_READING):
+            raise Untraceable("its forward needs a tensor's values or size in Python, which a trace lacks") from error
         raise Untraceable(f"torch.fx cannot trace it ({describe(error).splitlines()[0]})") from error
     if RandomState.now() != random_state:
         raise Untraceable("its forward makes random choices that a trace would fix")
@@ -82,7 +87,8 @@ class Stack(nn.Module):
         self.trains, self.evaluates = self._convert(training=True), self._convert(training=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        logits: Tensor = self.trains(x) if self.training else self.evaluates(x)
+        # Called as a module, a graph would print its own source at any error.
+        logits: Tensor = (self.trains if self.training else self.evaluates).forward(x)
         return logits
 
     def kernel_use(self, trial: int) -> str | None:
@@ -192,6 +198,8 @@ class Stack(nn.Module):
         target, trials = node.target, len(self._models)
         if target in _ELEMENTWISE_CALLS:
             return None
+        if target in _ARITHMETIC and callable(target):
+            return stacked.Arithmetic([target] * trials)
         if target in (torch.flatten, "flatten") and (*node.args[1:], *node.kwargs.values()) == (1,):
             node.args, node.kwargs = node.args[:1], {}
             return stacked.Flatten(trials)

@@ -52,6 +52,16 @@ class EachTrial(nn.Module):
         return map_aggregate(arguments, pick)
 
 
+class Arithmetic(EachTrial):
+    """An elementwise operation. Only an operand that is broadcast over channels keeps it from serving all at once."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+        if len({(each.dim(), each.shape[1]) for each in tensors}) > 1:
+            return super().forward(*args, **kwargs)
+        return self.operations[0](*args, **kwargs)
+
+
 def _same(results: list[Any]) -> Any:
     """A result that is not a tensor can be shared only if it is a shape or a part of one."""
     if not isinstance(results[0], int | torch.Size):

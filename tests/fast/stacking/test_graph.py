@@ -104,7 +104,7 @@ def test_rows_that_no_window_reads_are_not_computed(monkeypatch):
     ("twist", "reason"),
     [
         (lambda module, x: F.dropout(x, 0.5, module.training), None),
-        (lambda module, x: x if x.sum() > 0 else -x, "control flow"),
+        (lambda module, x: x if x.sum() > 0 else -x, "values or size in Python"),
         (lambda module, x: x * random.uniform(1, 2) if module.training else x, "random choices"),
         (lambda module, x: x + torch.randn_like(x) * module.training, "random numbers"),
         (lambda module, x: x * module.out.bias[0], "directly"),
