@@ -55,7 +55,7 @@ class LowBands(nn.Module):
 
     def __init__(self, bases: Sequence[str], geometry: Geometry) -> None:
         super().__init__()
-        if geometry.stride != 2:
+        if geometry.stride != 2 or geometry.output_size:
             raise InputError("a wavelet transform halves the map: use a stride of 2")
         self.bands = nn.ModuleList(LowBand(basis) for basis in bases)
 

@@ -10,7 +10,10 @@ from poolbench.results.report import Report, SettingRecord, flatten
 
 Facts = dict[str, Any]
 
-_WHEN_UNSTATED = {"training.nesterov": False, "training.label_smoothing": 0.0, "architecture.freeze": False}
+_WHEN_UNSTATED = {
+    **dict.fromkeys(["training.nesterov", "architecture.pretrained", "architecture.freeze"], False),
+    "training.label_smoothing": 0.0,
+}
 """What holds for a report from a release that lacked these options."""
 
 

@@ -9,7 +9,9 @@ from poolbench.cli.selection import Parameters, PluginFiles
 def check(
     names: Annotated[
         list[str] | None,
-        Argument(help="Operators, architectures, datasets, packages or plugin files.", show_default="all"),
+        Argument(
+            help="Operators, architectures, datasets, packages, plugin files or file.py:Class.", show_default="all"
+        ),
     ] = None,
     parameters: Parameters = None,
     plugin: PluginFiles = None,

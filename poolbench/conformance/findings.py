@@ -1,6 +1,7 @@
 """How a check says what it found."""
 
-from collections.abc import Callable, Iterable
+import traceback
+from collections.abc import Callable, Collection, Iterable
 from typing import Literal, NamedTuple, TypeVar
 
 from poolbench.errors import describe
@@ -16,10 +17,11 @@ class Finding(NamedTuple):
 
 
 class CheckFailure(Exception):
-    """A small input that shows the fault, and what to change."""
+    """A small input that shows the fault, and what to change. `explains` names the checks that it makes fail too."""
 
-    def __init__(self, evidence: str, advice: str) -> None:
+    def __init__(self, evidence: str, advice: str, explains: Collection[str] = ()) -> None:
         super().__init__(f"{evidence}. {advice}.")
+        self.explains = explains
 
 
 class Limitation(CheckFailure):
@@ -27,8 +29,11 @@ class Limitation(CheckFailure):
 
 
 def run_checks(checks: Iterable[Callable[[Subject], None]], subject: Subject) -> list[Finding]:
-    """The first check is that the plugin works at all; if it does not, the rest would only repeat that."""
-    findings: list[Finding] = []
+    """One finding for one cause: a check that stops at a fault which another has reported is left out.
+
+    The first check is that the plugin works at all; if it does not, the rest would only repeat that.
+    """
+    findings, explained, origins = list[Finding](), set[str](), set[object]()
     for each in checks:
         name = each.__name__.replace("_", "-")
         try:
@@ -36,10 +41,23 @@ def run_checks(checks: Iterable[Callable[[Subject], None]], subject: Subject) ->
             findings.append(Finding(name, "pass"))
         except CheckFailure as fault:
             findings.append(Finding(name, "note" if isinstance(fault, Limitation) else "fail", str(fault)))
+            explained.update(fault.explains)
         except Exception as error:
-            circumstances = "".join(f" {note}" for note in getattr(error, "__notes__", []))
-            cause = describe(error).partition("\n")[0]
-            findings.append(Finding(name, "fail", f"It raised{circumstances}: {cause}"))
+            if (origin := _origin(error)) not in origins:
+                origins.add(origin)
+                circumstances = "".join(f" {note}" for note in getattr(error, "__notes__", []))
+                cause = describe(error).partition("\n")[0]
+                findings.append(Finding(name, "fail", f"It raised{circumstances}: {cause}"))
         if findings[0].status == "fail":
             break
-    return findings
+    return [finding for finding in findings if finding.status == "pass" or finding.check not in explained]
+
+
+def _origin(error: Exception) -> object:
+    """The kind of error, and the last line outside torch that it came through."""
+    lines = [
+        (frame.f_code.co_filename, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if str(frame.f_globals.get("__name__")).partition(".")[0] != "torch"
+    ]
+    return type(error), lines[-1]

@@ -9,6 +9,7 @@ from poolbench.conformance.findings import Finding, run_checks
 from poolbench.conformance.operator_under_test import OperatorUnderTest
 from poolbench.plugin import Architecture, Dataset, Operator
 from poolbench.plugin.component import Component, canonical
+from poolbench.plugin.registry import Registry
 from poolbench.recipe.standalone import configure, select
 
 Subject = str | Component | type[Component]
@@ -41,6 +42,14 @@ def check_named(
     names: Sequence[str], files: Sequence[Path], params: Mapping[str, Any]
 ) -> Iterator[tuple[str, list[Finding]]]:
     """By default, everything that needs neither a download nor a parameter."""
+    sources = [name for name in names if ":" in name and not name.endswith(".py")]
+    for source in sources:
+        registry = Registry(files)
+        for operator in configure(registry, registry.find("operator", "module"), {"source": source, **params}):
+            yield f"operator {operator.source}", check(operator)
+    names = [name for name in names if name not in sources]
+    if sources and not names:
+        return
     registry, entries = select(names, files)
     if not names and not files:
         problems = [f"{package}: {cause}" for package, cause in registry.broken.items()] + registry.clashes()

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from poolbench.conformance.findings import CheckFailure, Limitation
-from poolbench.conformance.operator_under_test import CHANNELS, Case, OperatorUnderTest, close, shown, spread_values
+from poolbench.conformance.operator_under_test import Case, OperatorUnderTest, close, shown, spread_values
 from poolbench.errors import describe
 from poolbench.network.random_streams import borrowed
 
-_SHAPE = (2, CHANNELS, 8, 8)
 _SIGNS_OF_READING = ("item()", "out of meta", "convert meta", "nonzero", "data-dependent", "data dependent", "Meta")
 
 
@@ -26,13 +25,14 @@ def _leaves(y: Tensor) -> list[Tensor]:
 
 
 def weights_train(subject: OperatorUnderTest) -> None:
-    geometry, x = subject.first().geometry, spread_values(*_SHAPE)
+    geometry, x = subject.first().geometry, spread_values(*subject.shape)
     case = Case(subject.build(geometry, nudged=False).train(), geometry)
     weights = {name: weight for name, weight in case.module.named_parameters() if weight.requires_grad}
     if strays := [leaf for leaf in _leaves(case(x)) if not any(leaf is weight for weight in weights.values())]:
         raise CheckFailure(
             f"A weight of shape {tuple(strays[0].shape)} takes part {case}, but no optimiser would receive it",
             "Create it once, in `weights` or in the module's `__init__`, not in `forward`",
+            explains=("steady-in-evaluation", "dtypes", "devices", "state-dict", "gradient", "compiles"),
         )
     if not weights:
         return
@@ -52,7 +52,7 @@ def weights_train(subject: OperatorUnderTest) -> None:
 
 def steady_in_evaluation(subject: OperatorUnderTest) -> None:
     for case in (case for case in subject.cases() if not case.module.training):
-        first, *others = (case(spread_values(*_SHAPE), seed) for seed in range(4))
+        first, *others = (case(spread_values(*subject.shape), seed) for seed in range(4))
         if other := [y for y in others if not close(y, first)]:
             raise CheckFailure(
                 f"One 8×8 input {case} gives {shown(first)}, and then {shown(other[0])}",
@@ -63,19 +63,19 @@ def steady_in_evaluation(subject: OperatorUnderTest) -> None:
 def input_intact(subject: OperatorUnderTest) -> None:
     for case in subject.cases():
         for layout in (torch.contiguous_format, torch.channels_last):
-            x = spread_values(*_SHAPE).contiguous(memory_format=layout)
+            x = spread_values(*subject.shape).contiguous(memory_format=layout)
             with torch.no_grad():
                 case.module(x)
-            if not torch.equal(x, spread_values(*_SHAPE)):
+            if not torch.equal(x, spread_values(*subject.shape)):
                 raise CheckFailure(
-                    f"The input {shown(spread_values(*_SHAPE))} {case} is left as {shown(x)}",
+                    f"The input {shown(spread_values(*subject.shape))} {case} is left as {shown(x)}",
                     "Use no in-place operation (`+=`, `clamp_`, `x[…] =`) on the input or the window",
                 )
 
 
 def any_layout(subject: OperatorUnderTest) -> None:
     for case in subject.cases():
-        x = spread_values(*_SHAPE)
+        x = spread_values(*subject.shape)
         expected = case(x)
         try:
             y = case(x.contiguous(memory_format=torch.channels_last))
@@ -96,7 +96,7 @@ def dtypes(subject: OperatorUnderTest) -> None:
         case = subject.first()
         case.module.to(dtype)
         try:
-            result = case(spread_values(*_SHAPE).to(dtype)).dtype
+            result = case(spread_values(*subject.shape).to(dtype)).dtype
         except (RuntimeError, TypeError) as error:
             if dtype == torch.bfloat16:
                 raise Limitation(
@@ -111,7 +111,7 @@ def _off_cpu(subject: OperatorUnderTest) -> Exception | None:
     """What goes wrong on the meta device, which holds no values and does not mix with the CPU."""
     for training in (False, True):
         try:
-            y = subject.first(training).module.to("meta")(torch.empty(_SHAPE, device="meta", requires_grad=True))
+            y = subject.first(training).module.to("meta")(torch.empty(subject.shape, device="meta", requires_grad=True))
             if not y.is_meta:
                 raise RuntimeError(f"the output is on the device {y.device}")
             if y.requires_grad:
@@ -130,7 +130,7 @@ def devices(subject: OperatorUnderTest) -> None:
     if (error := _off_cpu(subject)) and not _reads_values(error):
         raise CheckFailure(f"On an 8×8 input that is not on the CPU it raises {describe(error)}", advice)
     if torch.cuda.is_available():
-        case, x = subject.first(), spread_values(*_SHAPE)
+        case, x = subject.first(), spread_values(*subject.shape)
         expected = case(x)
         if not torch.allclose(y := case.module.cuda()(x.cuda()).cpu(), expected, atol=2e-3):
             raise CheckFailure(
@@ -147,7 +147,7 @@ def no_host_sync(subject: OperatorUnderTest) -> None:
 
 
 def state_dict(subject: OperatorUnderTest) -> None:
-    case, x, file = subject.first(training=True), spread_values(*_SHAPE), io.BytesIO()
+    case, x, file = subject.first(training=True), spread_values(*subject.shape), io.BytesIO()
     case(x)
     torch.save(case.module.eval().state_dict(), file)
     fresh = Case(subject.build(case.geometry, seed=1, nudged=False).eval(), case.geometry)
@@ -165,7 +165,7 @@ def compiles(subject: OperatorUnderTest) -> None:
         fast = torch.compile(subject.first(training).module, fullgraph=True, dynamic=False, backend="aot_eager")
         try:
             with borrowed(0), warnings.catch_warnings(action="ignore"):
-                fast(spread_values(*_SHAPE).requires_grad_())
+                fast(spread_values(*subject.shape).requires_grad_())
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
             raise Limitation(

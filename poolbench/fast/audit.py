@@ -90,6 +90,15 @@ class Audit:
                     break
                 self.step(*batch)
 
+    @torch.no_grad()
+    def admit_evaluation(self, batches: Iterable[Tensor]) -> None:
+        """Audit the first batch in evaluation mode, and as many more as it takes to decide."""
+        self._model.set_training(False)
+        for images in batches:
+            self.evaluate(images)
+            if not self.is_undecided(training=False):
+                break
+
     def step(self, images: Tensor, targets: Tensor) -> Tensor:
         return self._check(partial(self._model.step, images, targets), images, targets)
 
@@ -208,9 +217,9 @@ def undone(trials: Sequence[TrialState]) -> Iterator[Callable[[], None]]:
 @torch.no_grad()
 def _scatter(trial: TrialState, relative: float, absolute: float, *stream: object) -> None:
     """Move each weight at random, by about `relative` times its size and by about `absolute`."""
-    source = generator(*stream)
+    source, frozen = generator(*stream), trial.network.frozen()
     for weight in trial.network.model.parameters():
-        if weight.is_floating_point():
+        if weight.is_floating_point() and weight not in frozen:
             noise = torch.empty(weight.shape).uniform_(-2, 2, generator=source).to(weight)
             weight.addcmul_(noise, weight.abs() * relative + absolute)
 

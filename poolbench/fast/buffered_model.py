@@ -28,6 +28,10 @@ class BufferedModel(FastModel):
         models = [trial.network.model for trial in trials]
         layers, operators = zip(*(trial.network.parameters() for trial in trials), strict=True)
         like = next(models[0].parameters())
+        slower = trials[0].network.backbone() if trials[0].backbone_share != 1 else set()
+        assert not (slower and STACKING in paths)
+        self._backbone = ParameterBuffer([[each for each in row if each in slower] for row in layers], like)
+        layers = tuple([each for each in row if each not in slower] for row in layers)
         self._layers = ParameterBuffer(layers, like, channels_last=STACKING in paths)
         self._operators = ParameterBuffer(operators, like)
         self._module: nn.Module
@@ -39,13 +43,14 @@ class BufferedModel(FastModel):
                 use_kernels(trials[0].network)
         self._compiled = compiled(self._module, trials) if COMPILE in paths else self._module
         self._captured: CapturedStep | None = None
-        pairs = (self._layers.leaves | self._operators.leaves).values()
+        pairs = (self._backbone.leaves | self._layers.leaves | self._operators.leaves).values()
         self._leaves, self._leaf_gradients = [leaf for leaf, _ in pairs], [gradient for _, gradient in pairs]
         self._optimizers = [
+            BufferOptimizer("<backbone>", self._backbone, trials, training.weight_decay),
             BufferOptimizer("<layers>", self._layers, trials, training.weight_decay),
             BufferOptimizer("<operators>", self._operators, trials, weight_decay=0.0),
         ]
-        self._penalised = models[0].get_parameter(f"{training.l2.layer}.weight") if training.l2 else None
+        self._penalised = trials[0].network.layers.get_parameter(f"{training.l2.layer}.weight") if training.l2 else None
 
     def logits(self, images: Tensor) -> Tensor:
         # A short last batch is not worth a compilation, and nor is evaluation.
@@ -63,7 +68,8 @@ class BufferedModel(FastModel):
         gradients = torch.autograd.grad(cross_entropy(scores, targets), self._leaves, materialize_grads=True)
         torch._foreach_copy_(self._leaf_gradients, gradients)
         if self.training.l2 and self._penalised is not None and self._penalised.requires_grad:
-            buffer, factor = self._layers, 2 * self.training.l2.weight
+            buffer = self._layers if id(self._penalised) in self._layers.gradient_places else self._backbone
+            factor = 2 * self.training.l2.weight
             buffer.column(buffer.gradients, self._penalised).add_(
                 buffer.column(buffer.values, self._penalised), alpha=factor
             )
@@ -94,7 +100,9 @@ class BufferedModel(FastModel):
 
     def set_rates(self, share: float) -> None:
         rates = [trial.learning_rate(share) for trial in self.trials]
-        for optimizer in self._optimizers:
+        backbone, *others = self._optimizers
+        backbone.set_rates([rate * trial.backbone_share for rate, trial in zip(rates, self.trials, strict=True)])
+        for optimizer in others:
             optimizer.set_rates(rates)
 
     def set_training(self, training: bool) -> None:
@@ -102,7 +110,7 @@ class BufferedModel(FastModel):
         super().set_training(training)
 
     def gradients(self, number: int) -> dict[str, Tensor | None]:
-        places = self._layers.gradient_places | self._operators.gradient_places
+        places = self._backbone.gradient_places | self._layers.gradient_places | self._operators.gradient_places
         weights = self.trials[number].network.model.named_parameters()
         return {name: places.get(id(weight)) for name, weight in weights if weight.requires_grad}
 

@@ -8,10 +8,12 @@ from torch import Tensor
 
 from poolbench.errors import describe
 from poolbench.fast.audit import STRIKES, Audit
+from poolbench.fast.backbone.cutting import NOTHING_FROZEN
+from poolbench.fast.backbone.front import front_for
 from poolbench.fast.buffered_model import BufferedModel
 from poolbench.fast.cuda.obstacles import obstacle
 from poolbench.fast.effects import Untraceable, hook_in, keeps_state
-from poolbench.fast.paths import BUFFERED_PATHS, CONVOLUTIONS, GRAPH, PATHS, STACKING, PathFailure
+from poolbench.fast.paths import BACKBONE, BUFFERED_PATHS, CONVOLUTIONS, GRAPH, PATHS, STACKING, PathFailure
 from poolbench.network.assembly import NetworkSpec
 from poolbench.network.python_state import Snapshot
 from poolbench.network.random_streams import CPU, generator
@@ -21,7 +23,16 @@ from poolbench.training.trial_state import TrialState
 
 _IMAGES = 3
 """In each trial batch. Every cohort is audited again at its real batch size."""
-_TRAINING = Training(optimizer="sgd", learning_rate=1e-4, momentum=0, batch_size=_IMAGES)
+_TRAINING = Training(optimizer="sgd", learning_rate=1e-4, backbone_learning_rate=1e-4, momentum=0, batch_size=_IMAGES)
+
+
+class FrontInfo(NamedTuple):
+    signature: str
+    """Equal for networks whose frozen parts give the same features."""
+    values: int
+    """In one image's features."""
+    multiply_adds: int
+    """For one image."""
 
 
 class Eligibility(NamedTuple):
@@ -29,6 +40,7 @@ class Eligibility(NamedTuple):
     """The reason for each path."""
     has_shared_state: bool = False
     """Training one network changes something that another network can see."""
+    front: FrontInfo | None = None
 
 
 def examine(spec: NetworkSpec, for_gpu: bool) -> Eligibility:
@@ -57,10 +69,11 @@ def examine(spec: NetworkSpec, for_gpu: bool) -> Eligibility:
         used
     ):
         return Eligibility(dict.fromkeys(PATHS, keeps_state(own)))
+    if isinstance(front := _front(trial), FrontInfo):
+        return Eligibility({}, front=front)
+    ruled_out = {BACKBONE: front}
     if reason := hook_in(trial.network.model) or _unusual_weight(model, places):
-        return Eligibility(dict.fromkeys(BUFFERED_PATHS, reason))
-
-    ruled_out = {}
+        return Eligibility(ruled_out | dict.fromkeys(BUFFERED_PATHS, reason))
     if for_gpu:
         model.set_training(True)
         if reason := obstacle(partial(model.backward, *batches[0]), CPU):
@@ -92,18 +105,26 @@ def _unusual_weight(model: PlainModel, places: list[int]) -> str | None:
     return "its weights share memory" if len(set(storages)) < len(storages) else None
 
 
+def _front(trial: TrialState) -> FrontInfo | str:
+    """The frozen part that trials can share, or why they cannot."""
+    if not trial.network.frozen():
+        return NOTHING_FROZEN
+    try:
+        cut = hook_in(trial.network.model) or front_for(trial).cut
+    except Untraceable as refusal:
+        return str(refusal)
+    except Exception as error:  # whatever a replay makes of users' code, that code can still run whole
+        return f"cut in two, it raised {_cause(error)}"
+    return cut if isinstance(cut, str) else FrontInfo(cut.signature(trial.network), cut.values, cut.multiply_adds)
+
+
 def _stacking_problem(trials: list[TrialState], batches: list[tuple[Tensor, Tensor]]) -> str | None:
     try:
         model = BufferedModel(trials, [STACKING])
         audit = Audit(model)
         model.start_epoch(0)
         audit.admit(batches, steps=2)
-        model.set_training(False)
-        with torch.no_grad():
-            for images, _ in batches:
-                audit.evaluate(images)
-                if not audit.is_undecided(training=False):
-                    break
+        audit.admit_evaluation(images for images, _ in batches)
     except (Untraceable, PathFailure) as refusal:
         return str(refusal)
     except Exception as error:  # whatever tracing makes of a plugin's code, that code can still train alone

@@ -6,13 +6,16 @@ from functools import partial
 
 from poolbench.errors import CaptureError, StorageError, describe
 from poolbench.fast.audit import AuditedModel
+from poolbench.fast.backbone.feature_cache import FeatureCache
+from poolbench.fast.backbone.features import Features, NumberedBatches
+from poolbench.fast.backbone.shared_model import SharedBackboneModel
 from poolbench.fast.buffered_model import BufferedModel
 from poolbench.fast.cuda.cpu_check import check_against_cpu
 from poolbench.fast.cuda.interleave import interleave
 from poolbench.fast.effects import keeps_state
 from poolbench.fast.kernel_model import KernelModel
 from poolbench.fast.kernels.launching import KernelError
-from poolbench.fast.paths import COMPILE, CONVOLUTIONS, GRAPH, KERNELS, PATHS, STACKING, PathFailure
+from poolbench.fast.paths import BACKBONE, COMPILE, CONVOLUTIONS, GRAPH, KERNELS, PATHS, STACKING, PathFailure
 from poolbench.network.python_state import Snapshot
 from poolbench.training.batches import Batches
 from poolbench.training.cohort import Cohort, SaveOptions, WorkerContext
@@ -56,7 +59,7 @@ def train_cohorts(
 def _train(cohort: Cohort, options: SaveOptions, context: WorkerContext) -> Generator[None, None, Results]:
     is_plain, failure = cohort.ruled_out.keys() >= set(PATHS), None
     try:
-        results = yield from train(cohort, partial(_make_model, cohort), options, context)
+        results = yield from _train_on_open_paths(cohort, options, context)
     except PathFailure as error:
         failure = error.with_traceback(None)
     except KernelError as error:
@@ -95,8 +98,19 @@ def _train_again(
     return results
 
 
+def _train_on_open_paths(
+    cohort: Cohort, options: SaveOptions, context: WorkerContext
+) -> Generator[None, None, Results]:
+    if not cohort.backbone or BACKBONE in cohort.ruled_out:
+        return train(cohort, partial(_make_model, cohort), options, context)
+    cached = FeatureCache(cohort).open(context) if cohort.backbone.is_cached else None
+    features, kernels = Features(cached, context.device), KERNELS not in cohort.ruled_out
+    make_model = partial(SharedBackboneModel, features=features, kernels=kernels)
+    return train(cohort, make_model, options, context, NumberedBatches if cached else Batches)
+
+
 def _make_model(cohort: Cohort, trials: list[TrialState], batches: Batches) -> CohortModel:
-    paths = {path for path in PATHS if path not in cohort.ruled_out}
+    paths = {path for path in PATHS if path not in cohort.ruled_out} - {BACKBONE}
     if trials[0].device.type == "cuda" and not cohort.own_process:
         for trial in trials:
             check_against_cpu(trial, batches)

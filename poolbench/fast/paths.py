@@ -5,8 +5,9 @@ from collections.abc import Collection
 from poolbench.training.cohort_model import CohortModel
 
 GRAPH, COMPILE, KERNELS, CONVOLUTIONS, STACKING = "graph", "compile", "kernels", "convolutions", "stacking"
+BACKBONE = "backbone"
 
-PATHS = (GRAPH, COMPILE, KERNELS, CONVOLUTIONS, STACKING)
+PATHS = (GRAPH, COMPILE, KERNELS, CONVOLUTIONS, STACKING, BACKBONE)
 """In the order in which they are given up when the audit finds a mismatch."""
 
 BUFFERED_PATHS = (GRAPH, COMPILE, CONVOLUTIONS, STACKING)

@@ -25,7 +25,7 @@ class Blur(Operator):
     """What the filter sees beyond the map."""
 
     def build(self, channels: int, geometry: Geometry) -> nn.Module:
-        if not geometry.size:
+        if geometry.output_size:
             raise InputError("it needs a stride: give size, not output_size")
         return BlurPool(self.taps or 2 * geometry.stride - 1, geometry.stride, self.border)
 

@@ -24,7 +24,7 @@ class GatedPool(WindowPool):
 
     def __init__(self, geometry: Geometry) -> None:
         super().__init__(geometry)
-        side = geometry.size or _ADAPTIVE_MASK
+        side = _ADAPTIVE_MASK if geometry.output_size else geometry.size
         self.mask = nn.Parameter(torch.zeros(side, side))
 
     def weights_for(self, x: Tensor) -> dict[str, Tensor]:
@@ -33,7 +33,7 @@ class GatedPool(WindowPool):
     def reduce_region(self, window: Tensor, rows: WindowRun, columns: WindowRun, /, **weights: Tensor) -> Tensor:
         mask = weights["mask"]
         for dim, run in enumerate((rows, columns)):
-            if self.geometry.size:
+            if not self.geometry.output_size:
                 mask = mask.narrow(dim, run.skipped, run.length)
             else:
                 mask = mask.index_select(

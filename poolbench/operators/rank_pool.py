@@ -68,7 +68,7 @@ class RankPool(WindowPool):
     def __init__(self, geometry: Geometry, mix: Mix) -> None:
         super().__init__(geometry)
         self.mix = mix
-        if geometry.size:
+        if not geometry.output_size:
             mix.for_window(geometry.size, geometry.size)  # refuses a K that is too large
 
     def mix_values(self, height: int, width: int) -> MixValues:

@@ -44,7 +44,7 @@ class S3Pool(Operator):
     """Rows kept from each strip, which is `strip` × stride rows tall."""
 
     def build(self, channels: int, geometry: Geometry) -> nn.Module:
-        if not geometry.size:
+        if geometry.output_size:
             raise InputError("it needs a window and a stride: give size, not output_size")
         return StripPool(self.strip, geometry)
 

@@ -7,7 +7,7 @@ from poolbench.plugin import Geometry, at_least_float32
 
 
 def max_pool(x: Tensor, geometry: Geometry) -> Tensor:
-    if geometry.size:
+    if not geometry.output_size:
         return F.max_pool2d(x, geometry.size, geometry.stride, geometry.padding, ceil_mode=geometry.ceil_mode)
     # On a CPU, fixed windows would be a little faster alone, but are four times slower in front of a flatten.
     if x.is_cpu:
@@ -19,7 +19,7 @@ def max_pool(x: Tensor, geometry: Geometry) -> Tensor:
 
 def avg_pool(x: Tensor, geometry: Geometry) -> Tensor:
     wide = at_least_float32(x)
-    if geometry.size:
+    if not geometry.output_size:
         if geometry.padding and not x.is_cpu:
             # In channels_last, CUDA's backward leaves out the padding (pytorch/pytorch#188344).
             wide = wide.contiguous()

@@ -1,11 +1,13 @@
 """Everything that a plugin's author imports."""
 
-from poolbench.errors import InputError
+from poolbench.errors import InputError, suggestion
 from poolbench.plugin.architecture import Architecture, Site
 from poolbench.plugin.dataset import Data, Dataset, Part, data_home
 from poolbench.plugin.geometry import Geometry, WindowRun
 from poolbench.plugin.hooks import API_VERSION, hookimpl
 from poolbench.plugin.operator import Operator, WindowOperator
+from poolbench.plugin.pretrained import Inputs, PretrainedArchitecture, download_failure
+from poolbench.plugin.source import Source
 from poolbench.plugin.window_pool import WindowPool, at_least_float32
 
 __all__ = [
@@ -15,13 +17,18 @@ __all__ = [
     "Dataset",
     "Geometry",
     "InputError",
+    "Inputs",
     "Operator",
     "Part",
+    "PretrainedArchitecture",
     "Site",
+    "Source",
     "WindowOperator",
     "WindowPool",
     "WindowRun",
     "at_least_float32",
     "data_home",
+    "download_failure",
     "hookimpl",
+    "suggestion",
 ]

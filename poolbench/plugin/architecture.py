@@ -1,8 +1,9 @@
 """What an architecture's author writes: an ordinary module with a `Site` wherever it pools."""
 
+import re
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from pydantic import Field
@@ -13,6 +14,11 @@ from poolbench.plugin.geometry import Geometry
 from poolbench.plugin.window_pool import at_least_float32
 
 HEAD = "head"
+
+
+def is_head(site: str) -> bool:
+    """A model that pools for its classifier in several places has the sites `head-1`, `head-2`, …"""
+    return re.fullmatch(rf"{HEAD}(-\d+)?", site) is not None
 
 
 class Site(nn.Module):
@@ -54,10 +60,18 @@ def in_full_precision(operator: Callable[[Tensor], Tensor], x: Tensor) -> Tensor
 class Architecture(Component):
     """A network with pooling sites."""
 
+    finds_pools: ClassVar[bool] = False
+    """The model needs no `Site`: each pool that it runs becomes one."""
+
     input_size: int | None = Field(default=None, ge=1, le=4096)
     """Images are brought to this height and width; null leaves them as they are."""
     output: Literal["softmax", "sigmoid", "auto"] = "softmax"
     """One logit a class, one logit for two classes, or the latter wherever there are two."""
+
+    @property
+    def needs_recording(self) -> bool:
+        """Whether its pools, its backbone and its classifier must be found by watching a forward pass."""
+        return self.finds_pools
 
     @abstractmethod
     def build(self, channels: int, outputs: int) -> nn.Module:

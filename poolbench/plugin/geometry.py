@@ -1,5 +1,6 @@
 """Where the windows lie. Padding is never a value: a border window just holds fewer values."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -25,7 +26,8 @@ class WindowRun(NamedTuple):
 class Geometry:
     """Windows as torch's pooling lays them, or with `output_size` as its adaptive pooling does.
 
-    `size` and `output_size` are 0 where unused; a `stride` of 0 becomes `size`.
+    `size` and `output_size` are 0 where unused; a `stride` of 0 becomes `size`. An operator's `build` may get both, as
+    `on` describes.
     """
 
     size: int = 0
@@ -47,6 +49,17 @@ class Geometry:
                 f"padding = {self.padding} is over half of size = {self.size}: use {self.size // 2} at most"
             )
         object.__setattr__(self, "stride", self.stride or self.size)
+
+    def on(self, height: int, width: int) -> "Geometry":
+        """With `size` and `stride` filled in, where they lay the same windows on this map as `output_size` does.
+
+        So global pooling of a 7×7 map has a size and a stride of 7.
+        """
+        if not self.output_size or height != width or len(runs := self.runs(height)) > 1:
+            return self
+        both = copy.copy(self)
+        vars(both).update(size=runs[0].length, stride=runs[0].step)
+        return both
 
     def output(self, extent: int) -> int:
         """The number of windows along an axis of `extent` values."""
@@ -70,7 +83,11 @@ class Geometry:
 
     def side(self, extent: int) -> int:
         """The length of a full window along an axis."""
-        return self.size or max([stop - start for start, stop in self.bounds(extent)])
+        return max([stop - start for start, stop in self.bounds(extent)]) if self.output_size else self.size
+
+    def step(self, extent: int) -> int:
+        """The distance between windows along an axis. Adaptive windows must divide the map."""
+        return self.side(extent) if self.output_size else self.stride
 
     def runs(self, extent: int) -> list[WindowRun]:
         runs: list[WindowRun] = []

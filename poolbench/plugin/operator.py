@@ -24,14 +24,20 @@ class Operator(Component):
     """The output is no map that a convolution could follow."""
     windowed: ClassVar[bool] = False
     """Each output depends only on its window's values, of which padding is none."""
+    takes_class_token: ClassVar[bool] = False
+    """It receives a transformer's class token, as a 1×1 map, in place of the patch tokens."""
 
     @abstractmethod
     def build(self, channels: int, geometry: Geometry) -> nn.Module:
         """The module for one site. Raise `InputError` for a geometry that the operator does not have."""
 
-    def at_site(self, site: str) -> "Operator":
-        """The operator that pools at the swapped site of this name."""
+    def at_site(self, site: str) -> "Operator | None":
+        """The operator that pools at the swapped site of this name. None leaves the network's own there."""
         return self
+
+    def named_sites(self) -> list[str]:
+        """The sites that it asks for by name, whatever `pool.sites` says."""
+        return []
 
     def settled(self, values: int) -> Self:
         """A copy with the defaults filled in that depend on the number of values in a full window."""

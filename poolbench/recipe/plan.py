@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from poolbench.operators.per_site import PerSite
 from poolbench.plugin import Operator
 from poolbench.plugin.component import Component
 from poolbench.plugin.registry import Registry
@@ -78,6 +79,8 @@ class Plan:
             return name | {key: self.written(item) if _holds_more(item) else plain[key] for key, item in value}
         if isinstance(value, tuple):
             return [self.written(item) for item in value]
+        if isinstance(value, dict):
+            return {key: self.written(item) for key, item in value.items()}
         return Path(os.path.relpath(value, self.document.folder)).as_posix() if isinstance(value, Path) else value
 
     def resolved(self) -> dict[str, Any]:
@@ -97,7 +100,8 @@ class Plan:
 
 
 def _holds_more(value: Any) -> bool:
-    return isinstance(value, BaseModel | Path) or (isinstance(value, tuple) and any(map(_holds_more, value)))
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, tuple) else ()
+    return isinstance(value, BaseModel | Path) or any(map(_holds_more, items))
 
 
 def _merge(choices: list[dict[str, Any]]) -> dict[str, Any]:
@@ -154,7 +158,7 @@ def _variants(expander: Expander) -> list[Variant]:
                 by_name[operator.name].append(operator)
             for choices in by_name.values():
                 swept = _varying([operator.params() for operator in choices])
-                sweep = label(choices[0], swept, "…") if swept else None
+                sweep = _sweep_label(choices, swept) if swept else None
                 for operator in choices:
                     variant = Variant(operator, label(operator, swept), role, sweep, document.where(keys))
                     first = variants.setdefault(json.dumps(operator.entry()), variant)
@@ -181,6 +185,8 @@ def _text(value: Any) -> str:
 
 def label(operator: Operator, swept: list[str], placeholder: str = "") -> str:
     """The name, with the parameters that are swept or not at their default."""
+    if isinstance(operator, PerSite):
+        return f"{operator.name}({', '.join(f'{site}={label(each, [])}' for site, each in operator.sites.items())})"
     params, unusual = operator.params(), operator.model_dump(exclude_defaults=True)
     shown = [
         f"{key}={placeholder if placeholder and key in swept else _text(value)}"
@@ -188,6 +194,17 @@ def label(operator: Operator, swept: list[str], placeholder: str = "") -> str:
         if key in swept or key in unusual
     ]
     return f"{operator.name}({', '.join(shown)})" if shown else operator.name
+
+
+def _sweep_label(choices: Sequence[Operator], swept: list[str]) -> str:
+    by_site = [each.sites for each in choices if isinstance(each, PerSite)]
+    if not by_site:
+        return label(choices[0], swept, "…")
+    shown = []
+    for site in dict.fromkeys(site for each in by_site for site in each):
+        is_fixed = all(each.get(site) == by_site[0].get(site) for each in by_site)
+        shown.append(f"{site}={label(by_site[0][site], []) if is_fixed else '…'}")
+    return f"{choices[0].name}({', '.join(shown)})"
 
 
 def _names(settings: list[dict[str, Any]]) -> list[str]:

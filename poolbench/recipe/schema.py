@@ -8,7 +8,7 @@ from pydantic.fields import FieldInfo
 from poolbench.plugin.registry import KINDS, Registry
 from poolbench.recipe.document import DEFAULT_BASELINES, DEFAULT_SEEDS, SHORTHAND
 from poolbench.recipe.sections import Setting, Study
-from poolbench.recipe.sweeps import alternatives, nested_model
+from poolbench.recipe.sweeps import alternatives, kind_of_values, nested_model
 
 Schema = dict[str, Any]
 
@@ -59,6 +59,8 @@ def _field(name: str, field: FieldInfo, sweeps: bool) -> Schema:
     about: Schema = {"description": field.description} if field.description else {}
     if model in KINDS.values():
         one: Schema = {"$ref": f"#/$defs/{name}"}
+    elif kind := kind_of_values(field.annotation):
+        one = {"type": "object", "additionalProperties": _swept({"$ref": f"#/$defs/{kind}"})}
     elif model:
         one = _section(model, sweeps)
         if name in SHORTHAND:

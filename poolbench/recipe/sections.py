@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PositiveFloat, field_validator, model_validator
 
 from poolbench.datasets.splits import Split
-from poolbench.plugin import Architecture, Dataset
+from poolbench.plugin import Architecture, Dataset, PretrainedArchitecture
 from poolbench.plugin.component import Section
 from poolbench.recipe.document import DEFAULT_SEEDS, MAX_TRIALS
 from poolbench.results.metrics import MetricName
@@ -71,6 +71,8 @@ class Training(Section):
     """With torch's defaults."""
     learning_rate: float = Field(default=0.001, gt=0)
     """At the start, or at the peak of `one-cycle`."""
+    backbone_learning_rate: float | None = Field(default=None, gt=0)
+    """For the layers before the head. By default a tenth of `learning_rate` if they are pretrained, else the same."""
     momentum: float = Field(default=0.9, ge=0, lt=1)
     """For `sgd`."""
     nesterov: bool = False
@@ -102,6 +104,12 @@ class Training(Section):
     @classmethod
     def _switch(cls, given: Any) -> Any:
         return ("balanced" if given else "none") if isinstance(given, bool) else given
+
+    def backbone_share(self, is_pretrained: bool) -> float:
+        """The backbone's learning rate, as a share of `learning_rate`."""
+        if self.backbone_learning_rate:
+            return self.backbone_learning_rate / self.learning_rate
+        return 0.1 if is_pretrained else 1
 
 
 class Evaluation(Section):
@@ -136,6 +144,25 @@ class Setting(Section):
     def _has_validation_data(self) -> Self:
         if not self.validation and (self.training.early_stopping or self.training.schedule == "plateau"):
             raise ValueError("early stopping and the plateau schedule need validation data: set validation above 0")
+        return self
+
+    @model_validator(mode="after")
+    def _normalises_once(self) -> Self:
+        architecture = self.architecture
+        if isinstance(architecture, PretrainedArchitecture) and architecture.mean and self.normalize != "unit":
+            raise ValueError(
+                f"{architecture.name} normalises the images itself, with its mean and std: leave out normalize, or"
+                " give it mean: [] and std: []"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _has_backbone(self) -> Self:
+        if self.training.backbone_learning_rate and not self.architecture.needs_recording:
+            raise ValueError(
+                f"backbone_learning_rate needs pretrained weights, or one of the architectures torchvision, timm and"
+                f" module: leave it out for {self.architecture.name}"
+            )
         return self
 
 

@@ -5,7 +5,9 @@ import itertools
 import math
 import types
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
@@ -13,6 +15,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from poolbench.errors import suggestion
+from poolbench.plugin import Source
 from poolbench.plugin.component import canonical
 from poolbench.plugin.registry import KINDS, Registry
 from poolbench.recipe.document import SHORTHAND, Document, KeyPath, check_size
@@ -41,6 +44,11 @@ def takes_list(annotation: Any) -> bool:
 def nested_model(annotation: Any) -> type[BaseModel] | None:
     plain = (kind for kind in alternatives(annotation) if inspect.isclass(kind) and not get_origin(kind))
     return next((kind for kind in plain if issubclass(kind, BaseModel)), None)
+
+
+def kind_of_values(annotation: Any) -> str | None:
+    """`operator`, for a mapping of names to operators."""
+    return _KIND_OF.get(nested_model(get_args(annotation)[1])) if get_origin(annotation) is dict else None
 
 
 @dataclass
@@ -89,6 +97,7 @@ class Expander:
                 found = self.registry.find(kind, name)
                 for component in self.section(found.model, entry, keys, found.name):
                     self.registry.code_of(component)  # so that workers are sent it
+                    check_sources(component)
                     variants.append(component)
         return variants
 
@@ -113,12 +122,19 @@ class Expander:
         title = ".".join(key for key in keys if isinstance(key, str))
         if model in _KIND_OF:
             return self.components(_KIND_OF[model], value, keys)
+        if (kind := kind_of_values(annotation)) and isinstance(value, dict):
+            choices = [self._options(KINDS[kind], item, (*keys, key)) for key, item in value.items()]
+            check_size(math.prod(map(len, choices)), self.document)
+            return [dict(zip(value, (each for each, _ in row), strict=True)) for row in itertools.product(*choices)]
+        if isinstance(value, str) and Source in kinds:
+            with suppress(ValueError):  # validation reports it
+                return [Source.parse(value, partial(self.document.locate, keys=keys), self.document.folder)]
         if model and not (value is None and types.NoneType in kinds):
             given = {SHORTHAND[title]: value} if isinstance(value, str) and title in SHORTHAND else value
             return self.section(model, {} if given is None else given, keys, title)
         if isinstance(value, str) and Path not in kinds:
-            choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
-            return [next((choice for choice in choices if _bare(str(choice)) == _bare(value)), value)]
+            words = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
+            return [next((choice for choice in words if _bare(str(choice)) == _bare(value)), value)]
         return [self._located(annotation, value, keys)]
 
     def _located(self, annotation: Any, value: Any, keys: KeyPath) -> Any:
@@ -154,6 +170,12 @@ class Expander:
 
     def _add(self, keys: KeyPath, title: str, problem: str) -> None:
         self.document.problems.add(self.document.where(keys), f"{title}: {problem}" if title else problem)
+
+
+def check_sources(component: BaseModel) -> None:
+    for _, value in component:
+        if isinstance(value, Source):
+            value.load()
 
 
 def _bare(word: str) -> str:

@@ -2,8 +2,8 @@
 
 import threading
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 
 from rich import progress as bars
@@ -52,6 +52,24 @@ class Progress:
         else:
             yield
         self.say(f"Trained {counted(self._finished, 'trial')} in {_clock(time.monotonic() - self._started)}")
+
+    @contextmanager
+    def counting(self, title: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
+        """For work other than training. Yields a function that takes the number of further items done."""
+        columns = bars.TextColumn(title), bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeRemainingColumn()
+        is_hidden = not self._console.is_terminal
+        bar = bars.Progress(*columns, console=self._console, transient=True, refresh_per_second=2, disable=is_hidden)
+        task, done, shown = bar.add_task(title, total=total), 0, time.monotonic()
+
+        def advance(count: int) -> None:
+            nonlocal done, shown
+            bar.update(task, completed=(done := min(done + count, total)))
+            if is_hidden and time.monotonic() - shown >= _LINE_SECONDS:
+                shown = time.monotonic()
+                self.say(f"{title}: {done:,}/{total:,} {unit}")
+
+        with nullcontext() if is_hidden else bar:
+            yield advance
 
     def advance(self, cohort: str, work: float) -> None:
         with self._lock:

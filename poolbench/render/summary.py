@@ -8,6 +8,7 @@ from poolbench.analysis.entries import entry_names
 from poolbench.render.answer import answer
 from poolbench.render.blocks import Block, Headline, Table, counted, listed
 from poolbench.render.data import data_of, data_tables
+from poolbench.render.pools import pool_tables
 from poolbench.results.metrics import METRICS, Metric, MetricName
 from poolbench.results.report import Comparison, Report, SettingRecord, Standing, StopReason, TrialRecord
 
@@ -243,6 +244,7 @@ def plan_summary(report: Report) -> list[Block]:
     return [
         *data_tables(data_of(report)),
         Table(report.name, ["setting", "sites", "train/val/test", "trials", "stored"], rows, "llrrr", notes=roles),
+        *pool_tables(report),
         *faults(report),
         *footnotes(report.model_copy(update={"comparisons": []})),
         f"{counted(total, 'trial')} over {counted(len(report.seeds), 'seed')}; {total - stored.total():,} to train.",

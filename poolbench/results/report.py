@@ -52,6 +52,19 @@ class OperatorRecord(Record):
     """With `seeds: auto`: how many of the report's seeds it was given, counting from the first."""
 
 
+class PoolRecord(Record):
+    """A pool of the network as its author wrote it."""
+
+    name: str
+    kind: str
+    windows: str
+    where: str
+    """The module, or the line of code."""
+    downsamples: bool
+    obstacle: str | None = None
+    """Why it cannot be swapped."""
+
+
 class SettingRecord(Record):
     name: str
     config: dict[str, Any]
@@ -65,6 +78,8 @@ class SettingRecord(Record):
     folds: int | None = None
     sites: list[str] = []
     """The swapped sites."""
+    pools: list[PoolRecord] = []
+    """All that the network has, swapped or not."""
     operators: list[OperatorRecord]
 
 

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from poolbench.fast.paths import GRAPH, STACKING
+from poolbench.fast.backbone.cutting import NOTHING_FROZEN
+from poolbench.fast.paths import BACKBONE, GRAPH, STACKING
 from poolbench.recipe.plan import Trial
 from poolbench.render.blocks import counted, listed
 from poolbench.results.outcome import Outcome
@@ -24,7 +25,9 @@ def path_notes(preflight: Preflight, outcomes: Mapping[Trial, Outcome]) -> list[
     refused: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     for networks in preflight.networks.values():
         for label, network in networks.items():
-            if reason := network.ruled_out.get(STACKING):
+            if network.is_frozen and (cause := network.ruled_out.get(BACKBONE, NOTHING_FROZEN)) != NOTHING_FROZEN:
+                refused["with its frozen backbone in every step", cause][label] = None
+            elif reason := network.ruled_out.get(STACKING):
                 refused["one trial at a time", reason][label] = None
             elif reason := network.ruled_out.get(GRAPH):
                 refused["without a CUDA graph", reason][label] = None

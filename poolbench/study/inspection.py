@@ -7,11 +7,14 @@ from pydantic import BaseModel, ConfigDict
 
 from poolbench.errors import InputError
 from poolbench.fast.compilation import sites_without_kernels
-from poolbench.fast.eligibility import examine
+from poolbench.fast.eligibility import FrontInfo, examine
 from poolbench.files import digest
-from poolbench.network.assembly import Network, NetworkSpec, OperatorError, OperatorRefusal, SwappedSite, assemble
+from poolbench.network.assembly import Network, NetworkSpec, OperatorError, SwappedSite, assemble
 from poolbench.network.counting import count_work
+from poolbench.network.description import list_pools, remarks
+from poolbench.network.sites import OperatorRefusal
 from poolbench.operators.rank_pool import RankPool
+from poolbench.results.report import PoolRecord
 from poolbench.training.cohort import WorkerContext
 
 
@@ -27,6 +30,10 @@ class NetworkInfo(BaseModel):
     fault: str | None = None
     """How the operator's own code failed."""
     swaps: list[SwappedSite] = []
+    shapes: list[str] = []
+    """Equal for networks that can be stacked together."""
+    pools: list[PoolRecord] = []
+    remarks: list[str] = []
     layers: list[str] = []
     """The names of the architecture's layers that have a weight."""
     values: int = 0
@@ -42,11 +49,11 @@ class NetworkInfo(BaseModel):
     """Equal for operators that are known to compute the same function."""
     pooled_without_kernel: int = 0
     """Values of one image that go through an operator that has no kernel."""
-
-    @property
-    def shapes(self) -> tuple[object, ...]:
-        """Equal for networks that can be stacked together."""
-        return tuple(swap.after for swap in self.swaps)
+    is_pretrained: bool = False
+    is_frozen: bool = False
+    """In part."""
+    front: FrontInfo | None = None
+    """The frozen part before the first swapped site, if it can be computed apart."""
 
     @property
     def retires_worker(self) -> bool:
@@ -69,9 +76,12 @@ def inspect_network(spec: NetworkSpec, context: WorkerContext, for_gpu: bool = F
     work, eligibility = count_work(network.model, torch.rand(2, *spec.shape)), examine(spec, for_gpu)
     return NetworkInfo(
         swaps=network.swaps,
+        shapes=network.shapes(),
+        pools=list_pools(network, spec),
+        remarks=remarks(network),
         layers=[
             name.removesuffix(".weight")
-            for name, weight in named.items()
+            for name, weight in network.layers.named_parameters()
             if name.endswith(".weight") and id(weight) in layer_weights
         ],
         values=work.values,
@@ -79,6 +89,9 @@ def inspect_network(spec: NetworkSpec, context: WorkerContext, for_gpu: bool = F
         multiply_adds=work.multiply_adds,
         ruled_out=eligibility.ruled_out,
         has_shared_state=eligibility.has_shared_state,
+        is_pretrained=bool(network.prototype and network.prototype.pretrained),
+        is_frozen=bool(network.frozen()),
+        front=eligibility.front,
         function=_function(network),
         pooled_without_kernel=sum(math.prod(swap.before) for swap in sites_without_kernels(network)),
     )
@@ -90,5 +103,5 @@ def _function(network: Network) -> str | None:
         module = network.module_at(swap.site)
         if type(module) is not RankPool:
             return None
-        mixes.append(list(map(str, module.mix_values(*swap.before[1:]))))
+        mixes.append([swap.site, *map(str, module.mix_values(*swap.before[1:]))])
     return digest(mixes)

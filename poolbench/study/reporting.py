@@ -82,6 +82,7 @@ def _setting(
         data_summary=preflight.summaries[name],
         folds=setting.split.folds if setting.split.method == "k-fold" else None,
         sites=list(dict.fromkeys(swap.site for network in networks.values() for swap in network.swaps)),
+        pools=next((network.pools for network in networks.values() if network.pools), []),
         operators=[
             OperatorRecord(
                 label=variant.label,

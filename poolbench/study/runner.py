@@ -17,6 +17,7 @@ from poolbench.results.outcome import Outcome
 from poolbench.results.store import Store
 from poolbench.study.cohorts import CohortPlanner, side_by_side
 from poolbench.study.dispatch import START_SECONDS, Dispatcher
+from poolbench.study.features import caches_of, compute_features, hold, size_notice
 from poolbench.study.keys import StoreKeys
 from poolbench.study.machine import Machine
 from poolbench.study.options import Options
@@ -58,7 +59,10 @@ class TrialRunner:
             name: keys.setting(setting, preflight.data[name], but_learning_rate=True)
             for name, setting in plan.settings.items()
         }
-        self._planner = CohortPlanner(plan, preflight, self._setting_keys, workers.machine, options.plain)
+        architectures = {name: keys.component(setting.architecture) for name, setting in plan.settings.items()}
+        self._planner = CohortPlanner(
+            plan, preflight, self._setting_keys, architectures, workers.machine, options.plain
+        )
         self._trial_keys: dict[Trial, str] = {}
         self._outcomes: dict[str, Outcome] = {}
         """By key: what was stored, and what has finished since."""
@@ -94,11 +98,19 @@ class TrialRunner:
         pending = [rest for cohort in self._planner.cohorts(keys) if (rest := self._unfinished(cohort)).trials]
         if pending:
             self._store.require_writable()
+        for cache in caches_of(pending):
+            if not self._options.scheduler:
+                hold(cache, self)
+            compute_features(cache, self._workers.dispatcher, self._workers.count(), self._progress)
         stored = len({keys[trial] for trial, outcome in known.items() if outcome.status == "ok"})
         count, work = sum(len(cohort.trials) for cohort in pending), sum(cohort.work for cohort in pending)
         with self._progress.showing(count, stored, work, self._workers.machine.device):
             self._train(pending)
         return self.known(keys)
+
+    def say_feature_sizes(self, trials: Iterable[Trial]) -> None:
+        for cache in caches_of(self._planner.cohorts({trial: self.key(trial) for trial in trials})):
+            self._progress.say(size_notice(cache))
 
     def _recall(self, keys: Iterable[str]) -> None:
         for key in keys:

@@ -33,7 +33,19 @@ class SettingChecks:
             elif network.problem:
                 self.problems.add(where, f"{architecture.name}: {network.problem}")
         candidates = [variant for variant in self.plan.variants if variant.role == "candidate"]
-        return [note for candidate in candidates if (note := self._check_same_function(candidate))]
+        notes = [note for candidate in candidates if (note := self._check_same_function(candidate))]
+        return notes + self._remarks(architecture.name)
+
+    def _remarks(self, architecture: str) -> list[str]:
+        """A pool that stays as it is, though `all` might be taken to cover it, must not go unnoticed."""
+        notes, sites = [], self.plan.settings[self.name].pool.sites
+        for pool in next((network.pools for network in self.networks.values() if network.pools), []):
+            if pool.obstacle and pool.downsamples and "all" in ([sites] if isinstance(sites, str) else sites):
+                notes.append(f"{architecture}: {pool.where} is not swapped, since {pool.obstacle}")
+        for remark in dict.fromkeys(remark for network in self.networks.values() for remark in network.remarks):
+            labels = [label for label, network in self.networks.items() if remark in network.remarks]
+            notes.append(f"{architecture if len(labels) == len(self.networks) else ', '.join(labels)}: {remark}")
+        return notes
 
     def _check_names(self) -> None:
         """Every class and layer that the recipe names must exist."""

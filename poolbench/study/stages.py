@@ -72,6 +72,7 @@ def run_study(
             return build_report(plan, preflight, trial_keys, outcomes, costs, environment(plan, workers.machine))
 
         if options.dry_run:
+            runner.say_feature_sizes(trials)
             return report({})
         try:
             store.put(FINDINGS, preflight.new_findings)

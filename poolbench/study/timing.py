@@ -46,7 +46,7 @@ def measure(
     torch.set_num_threads(1)
     x = torch.randn(*shape, generator=torch.Generator().manual_seed(0)).tanh()
     x = x.to(device, memory_format=torch.channels_last).requires_grad_()
-    module = add_kernels(operator.model_copy(deep=True).build(shape[1], geometry).to(device))
+    module = add_kernels(operator.model_copy(deep=True).build(shape[1], geometry.on(*shape[2:])).to(device))
     weights = [weight for weight in module.parameters() if weight.requires_grad]
     passes = [both_ways(module, x, weights), both_ways(partial(max_pool, geometry=geometry), x, [])]
     best, rounds, deadline = [math.inf, math.inf], 0, time.perf_counter() + patience
@@ -63,7 +63,8 @@ def cost(operator: Operator, swaps: Sequence[SwappedSite], batch_size: int, cont
     for swap in swaps:
         images = max(min(batch_size, _COST_VALUES // math.prod(swap.before)), 2)
         shape = images, *swap.before
-        speeds.append(measure(operator.at_site(swap.site), swap.geometry, shape, context.device, patience=0.02))
+        if own := operator.at_site(swap.site):
+            speeds.append(measure(own, swap.geometry, shape, context.device, patience=0.02))
     return Speed(seconds=sum(each.seconds for each in speeds), max_seconds=sum(each.max_seconds for each in speeds))
 
 

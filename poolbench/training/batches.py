@@ -65,13 +65,13 @@ class Batches:
         labels = self.labels[order]
         order = order.to(self._images.device)
         for chunk in self._slices(len(train), self._chunk):
-            images = self.normalize(augment(self.pixels(order[chunk]), draws[chunk], self._setting.augment))
-            targets = self._targets(labels[chunk])
+            images, targets = self._training_images(order[chunk], draws[chunk]), self.targets(labels[chunk])
             yield from ((images[part], targets[part]) for part in self._slices(len(images), batch))
 
-    def evaluation(self, part: Indices, change: Callable[[Tensor], Tensor] = lambda x: x) -> Iterator[Tensor]:
+    def evaluation(self, part: Indices, change: Callable[[Tensor], Tensor] | None = None) -> Iterator[Tensor]:
         for chosen in torch.from_numpy(part).to(self._images.device).split(self._evaluation_batch):
-            yield self.normalize(change(self.pixels(chosen)))
+            pixels = self.pixels(chosen)
+            yield self.normalize(change(pixels) if change else pixels)
 
     def noisy(self, part: Indices, deviation: float) -> Iterator[Tensor]:
         source = generator(*self._stream, "noise")
@@ -97,10 +97,13 @@ class Batches:
             x = (x - self._mean) / self._deviation
         return x.contiguous(memory_format=torch.channels_last)
 
-    def _targets(self, labels: Tensor) -> Tensor:
+    def targets(self, labels: Tensor) -> Tensor:
         classes, smoothing = len(self._class_weights), self._setting.training.label_smoothing
         hot = (labels[:, None] == torch.arange(classes, device=self._device)).to(self.dtype)
         return (hot * (1 - smoothing) + smoothing / classes) * self._class_weights[labels, None]
+
+    def _training_images(self, numbers: Tensor, draws: Tensor) -> Tensor:
+        return self.normalize(augment(self.pixels(numbers), draws, self._setting.augment))
 
     def _slices(self, count: int, length: int) -> list[slice]:
         starts = list(range(0, count - (self._lone and count % length == 1), length))

@@ -68,10 +68,12 @@ def _laid_out_as(weight: Tensor | None, moment: Tensor) -> Tensor:
 
 
 def weights_archive(trial: TrialState) -> bytes:
-    """The network's `state_dict` as an .npz file."""
-    state = trial.network.model.state_dict()
+    """The network's `state_dict` as an .npz file, without the frozen weights: those are the architecture's."""
+    state, frozen = trial.network.model.state_dict(keep_vars=True), trial.network.frozen()
     arrays: dict[str, Any] = {
-        name: value.contiguous().cpu().numpy() for name, value in state.items() if isinstance(value, Tensor)
+        name: value.detach().contiguous().cpu().numpy()
+        for name, value in state.items()
+        if isinstance(value, Tensor) and value not in frozen
     }
     file = io.BytesIO()
     np.savez(file, **arrays)

@@ -13,6 +13,18 @@ from poolbench.recipe.sections import Execution, Setting
 
 
 @dataclass(frozen=True)
+class SharedBackbone:
+    """The frozen part of a network that a cohort's trials compute once between them."""
+
+    key: str
+    """Names its features of the cohort's images."""
+    values: int
+    """In one image's features."""
+    is_cached: bool
+    """The features are kept on disk. Otherwise they are computed once for each batch."""
+
+
+@dataclass(frozen=True)
 class Cohort:
     trials: Mapping[str, Trial]
     """By their keys in the store. They share a seed, a fold, and a setting but for its learning rate."""
@@ -26,6 +38,7 @@ class Cohort:
     """In the forward passes of one trial's whole training. This and `values` serve only to schedule the work."""
     values: float = 1
     """In the maps and weights of one trial's step."""
+    backbone: SharedBackbone | None = None
 
     @property
     def key(self) -> str:

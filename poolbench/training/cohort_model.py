@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from poolbench.network.random_streams import seed_everything, stream_seed
-from poolbench.training.trial_state import TrialState
+from poolbench.training.trial_state import TrialState, training_dtype
 
 
 class CohortModel(ABC):
@@ -51,9 +51,11 @@ class CohortModel(ABC):
     def scores(self, images: Tensor) -> Tensor:
         """M×N×K log-probabilities. bfloat16 needs no loss scaling, which would tie the trials' steps together."""
         mixed = self.training.precision == "mixed"
-        with torch.autocast("cuda" if images.is_cuda else "cpu", torch.bfloat16, mixed, cache_enabled=False):
+        with torch.autocast(
+            "cuda" if self.device.type == "cuda" else "cpu", torch.bfloat16, mixed, cache_enabled=False
+        ):
             logits = self.logits(images)
-        logits = logits.to(images.dtype)
+        logits = logits.to(training_dtype(self.training))
         if logits.shape[-1] == 1:  # a sigmoid is a softmax whose other logit is 0
             logits = torch.cat([torch.zeros_like(logits), logits], -1)
         return logits.log_softmax(-1)

@@ -26,7 +26,7 @@ class PlainModel(CohortModel):
         scores = self.scores(images)
         loss = cross_entropy(scores, targets)
         if l2 := self.training.l2:
-            loss = loss + l2.weight * self.trials[0].network.model.get_parameter(f"{l2.layer}.weight").square().sum()
+            loss = loss + l2.weight * self.trials[0].network.layers.get_parameter(f"{l2.layer}.weight").square().sum()
         loss.backward()
         return scores.detach()
 
@@ -37,7 +37,7 @@ class PlainModel(CohortModel):
 
     def set_rates(self, share: float) -> None:
         for group in self._optimizer.param_groups:
-            group["lr"] = self.trials[0].learning_rate(share)
+            group["lr"] = self.trials[0].learning_rate(share) * group["share"]
 
     def gradients(self, number: int) -> dict[str, Tensor | None]:
         weights = self.trials[number].network.model.named_parameters()
@@ -48,10 +48,18 @@ class PlainModel(CohortModel):
         """Made on first use, since torch then imports its compiler, and testing needs no optimiser."""
         trial, training = self.trials[0], self.training
         layers, operators = trial.network.parameters()
+        backbone, frozen, decay = trial.network.backbone(), trial.network.frozen(), training.weight_decay
+        rest = [weight for weight in layers if weight not in backbone and weight not in frozen]
         groups: list[dict[str, Any]] = [
-            {"params": layers, "weight_decay": training.weight_decay},
-            {"params": operators, "weight_decay": 0.0},
+            {
+                "params": [each for each in layers if each in backbone],
+                "weight_decay": decay,
+                "share": trial.backbone_share,
+            },
+            {"params": rest, "weight_decay": decay, "share": 1},
+            {"params": operators, "weight_decay": 0.0, "share": 1},
         ]
+        groups = [group for group in groups if group["params"]]
         optimizer: optim.Optimizer
         if training.optimizer == "sgd":  # its foreach form would change the gradients in place
             nesterov = training.nesterov and training.momentum > 0

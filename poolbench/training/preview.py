@@ -27,7 +27,7 @@ def preview(network: Network, batches: Batches, public: bool) -> Preview | None:
         network.model(batches.normalize(image).clone(memory_format=torch.contiguous_format))
         grey = image.mean(1, keepdim=True)
         operator = network.operators[swap.site].model_copy(deep=True)
-        pooled = operator.build(1, swap.geometry).to(grey).eval()(grey.clone())
+        pooled = operator.build(1, swap.geometry.on(*grey.shape[2:])).to(grey).eval()(grey.clone())
     except Exception:  # a picture is not worth a trained result
         return None
     finally:

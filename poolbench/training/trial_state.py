@@ -44,7 +44,7 @@ class TrialState:
     def __init__(self, spec: NetworkSpec, training: Training, seed: int, device: torch.device, key: str = "") -> None:
         self.spec, self.training, self.seed, self.device, self.key = spec, training, seed, device, key
         self.network: Network = assemble(spec, seed)
-        self.network.model.to(device, training_dtype(training))
+        self.network.move(device, training_dtype(training))
         self.python_state = PythonState(self.network.model)
         self.progress = TrainingState()
         self.optimizer_state: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
@@ -72,6 +72,11 @@ class TrialState:
         if training.schedule == "cosine":
             return training.learning_rate * (1 + math.cos(math.pi * epochs_done / training.epochs)) / 2
         return training.learning_rate * training.plateau_factor**self.progress.cuts
+
+    @property
+    def backbone_share(self) -> float:
+        """The backbone's learning rate, as a share of the trial's."""
+        return self.training.backbone_share(bool(self.network.prototype and self.network.prototype.pretrained))
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
         """Put the network's weights, buffers and Python state in place."""

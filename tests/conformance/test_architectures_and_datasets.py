@@ -13,7 +13,9 @@ def unusual(subject):
     return {finding.check: finding.status for finding in check(subject) if finding.status != "pass"}
 
 
-@pytest.mark.parametrize("model", poolbench_architectures(), ids=lambda model: model.name)
+@pytest.mark.parametrize(
+    "model", [each for each in poolbench_architectures() if not each.finds_pools], ids=lambda model: model.name
+)
 def test_every_built_in_architecture_conforms_and_stacks(model):
     assert unusual(model(input_size=67 if model.name == "alexnet" else 32)) == {}
 

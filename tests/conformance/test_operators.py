@@ -13,7 +13,10 @@ from poolbench.plugin import Operator, WindowOperator
 
 @pytest.mark.parametrize(
     "operator",
-    [*(model() for model in poolbench_operators()), Alpha(learnable=True, per="channel")],
+    [
+        *(model() for model in poolbench_operators() if model.name not in ("module", "per-site")),
+        Alpha(learnable=True, per="channel"),
+    ],
     ids=lambda each: each.name,
 )
 def test_every_built_in_conforms_compiles_and_never_waits_for_the_device(operator):
@@ -85,6 +88,7 @@ BROKEN = [
     ("overflow", reduction(lambda w: (w * w.exp()).sum(-1) / w.exp().sum(-1))),
     ("finite", reduction(lambda w: w.square().mean(-1).sqrt())),
     ("finite", reduction(lambda w: w.pow(1.5).mean(-1))),
+    ("one-value", reduction(lambda w: w.std(-1))),
     ("padding", module(zero_padded)),
     ("empty-windows", module(overhanging)),
     ("gradient", reduction(lambda w: HalfGradient.apply(w).mean(-1))),
@@ -107,6 +111,29 @@ def test_each_kind_of_fault_is_caught_and_shown_on_an_input(name, operator):
     assert finding.status == "fail"
     assert "size=" in finding.message or "8×8" in finding.message
     assert finding.message.startswith("It raised") == (name == "builds")
+
+
+def reshaping(self, x):
+    """It takes every window to be full, and divides by the window's sum."""
+    size = self.geometry.size
+    windows = x.reshape(*x.shape[:2], x.shape[2] // size, size, x.shape[3] // size, size)
+    return windows.square().sum((3, 5)) / windows.abs().sum((3, 5))
+
+
+@pytest.mark.parametrize(
+    ("operator", "failed"),
+    [
+        (module(reshaping), ["shape", "finite"]),
+        (reduction(lambda w: w.std(-1)), ["one-value"]),
+        (reduction(lambda w: w.pow(1.5).mean(-1)), ["finite"]),
+        (reduction(lambda w: w.float().mean(-1)), ["dtypes"]),
+        (module(lambda self, x: mean(self, nn.Conv2d(3, 3, 1, groups=3)(x))), ["weights-train"]),
+    ],
+    ids=["reshape", "std", "power", "float", "inner-layer"],
+)
+def test_one_cause_gives_one_line_and_hides_no_other(operator, failed):
+    checks = [each for each in value_checks.CHECKS + module_checks.CHECKS if each is not module_checks.compiles]
+    assert [each.check for each in run_checks(checks, OperatorUnderTest(operator)) if each.status == "fail"] == failed
 
 
 def test_reading_values_in_python_is_a_note_and_not_a_fault():

@@ -137,7 +137,7 @@ def _axes(geometry: Geometry, height: int, width: int) -> Axes:
     if (count := geometry.output_size) and (height % count or width % count):
         raise Untraceable("its adaptive windows do not divide the map")
     down, across = (
-        Axis(geometry.side(each), geometry.stride or geometry.side(each), geometry.padding, tuple(geometry.runs(each)))
+        Axis(geometry.side(each), geometry.step(each), geometry.padding, tuple(geometry.runs(each)))
         for each in (height, width)
     )
     if max(down.size * across.size, down.stride * across.stride) > _MOST_VALUES:

@@ -17,6 +17,7 @@ from poolbench.fast.stacking.convolution import Conv
 from poolbench.fast.stacking.parameter_buffer import ParameterBuffer
 from poolbench.fast.stacking.site import StackedSite
 from poolbench.network.random_streams import RandomState
+from poolbench.network.rerouting import Rerouted
 from poolbench.plugin import Site
 
 _ELEMENTWISE_LAYERS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Sigmoid, nn.Tanh, nn.Identity)
@@ -36,6 +37,8 @@ _SIGNS_OF_READING = ("control flow", "'len'", "'Proxy'", "cannot be iterated")
 class _Tracer(fx.Tracer):
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
         """A layer with tensors of its own is called for each trial, unless a site lies within it."""
+        if isinstance(self.root, Rerouted) and module in self.root.callers():  # its call must be seen, to be rerouted
+            return False
         owns_tensors = module._parameters or module._buffers
         whole = bool(owns_tensors) and not any(isinstance(inner, Site) for inner in module.modules())
         return whole or isinstance(module, Site) or super().is_leaf_module(module, name)

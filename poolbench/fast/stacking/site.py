@@ -50,7 +50,7 @@ class StackedSite(nn.Module):
         """The size, stride and padding of the windows, if every operator reads such windows and nothing else."""
         geometries: set[Any] = {each.geometry if is_window_reduction(each) else None for each in self.operators}
         geometry = geometries.pop()
-        is_usual = geometry and geometry.size and not geometry.ceil_mode and not geometries
+        is_usual = geometry and not geometry.output_size and not geometry.ceil_mode and not geometries
         return (geometry.size, geometry.stride, geometry.padding) if is_usual else None
 
     def forward(self, x: Tensor, activation: Activation | None = None) -> Tensor:

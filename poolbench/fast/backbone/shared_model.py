@@ -1,0 +1,80 @@
+"""A cohort whose trials share a frozen backbone. Each trains its own tail, so their shapes may differ."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from poolbench.fast.audit import STRIKES, Audit
+from poolbench.fast.backbone.features import Features
+from poolbench.fast.backbone.tail_model import TailModel
+from poolbench.network.random_streams import RandomState, generator
+from poolbench.training.batches import Batches
+from poolbench.training.cohort_model import CohortModel
+from poolbench.training.trial_state import TrialState
+
+_AUDITED_IMAGES = 2
+
+
+class SharedBackboneModel(CohortModel):
+    """An audit runs the whole network, which is the very cost to be saved, so it takes few images.
+
+    Every trial is audited on admission, the first on a full batch. After that, the trials take turns, one an epoch.
+    """
+
+    def __init__(self, trials: Sequence[TrialState], batches: Batches, features: Features, kernels: bool) -> None:
+        super().__init__(trials)
+        self._batches, self._features = batches, features
+        self._tails = [TailModel(trial, features, kernels, len(batches.labels)) for trial in trials]
+        self._audits: dict[TailModel, Audit] = {}
+        self._random = [RandomState.now(self.device)] * len(trials)
+
+    def start_epoch(self, steps_taken: int) -> None:
+        epoch = steps_taken // self._batches.steps
+        for number, tail in enumerate(self._tails):
+            tail.start_epoch(steps_taken)
+            has_turn = number == epoch % len(self._tails)
+            if has_turn or tail not in self._audits:
+                count = _AUDITED_IMAGES if self._audits else self.training.batch_size
+                audit = self._audits[tail] = self._audits.get(tail) or Audit(tail)
+                audit.admit(self._samples(count, epoch))
+                if has_turn:
+                    audit.admit_evaluation(images for images, _ in self._samples(_AUDITED_IMAGES, epoch))
+                tail.start_epoch(steps_taken)
+                tail.trials[0].progress.note_paths(tail.paths(0))
+
+    def reseed(self, *names: object) -> None:
+        super().reseed(*names)
+        self._random = [RandomState.now(self.device)] * len(self.trials)
+
+    def step(self, images: Tensor, targets: Tensor) -> Tensor:
+        return torch.cat([tail.step(images, targets) for tail in self._each_tail()])
+
+    def logits(self, images: Tensor) -> Tensor:
+        return torch.cat([tail.logits(images) for tail in self._each_tail()])
+
+    def set_rates(self, share: float) -> None:
+        for tail in self._tails:
+            tail.set_rates(share)
+
+    def gradients(self, number: int) -> dict[str, Tensor | None]:
+        return self._tails[number].gradients(0)
+
+    def _each_tail(self) -> Iterator[TailModel]:
+        """Each draws the random numbers that it would draw alone."""
+        present = None
+        for number, tail in enumerate(self._tails):
+            if self._random[number] != present:
+                self._random[number].restore(self.device)
+            yield tail
+            present = self._random[number] = RandomState.now(self.device)
+
+    def _samples(self, count: int, epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Batches of training images, as they are."""
+        batches, source = self._batches, generator("audited", epoch)
+        train = torch.from_numpy(batches.parts.train)
+        for _ in range(STRIKES):
+            numbers = train[torch.randperm(len(train), generator=source)[:count]]
+            images = batches.normalize(batches.pixels(numbers))
+            self._features.label(images, numbers)
+            yield images, batches.targets(batches.labels[numbers])
