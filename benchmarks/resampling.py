@@ -57,7 +57,7 @@ class Family:
 
     def grow(self, when: When = "decided") -> tuple[list[Comparison], int]:
         """The last comparisons of `seeds: auto`, and the trials that it took. The cap is the seeds that there are."""
-        counts: SeedCounts = {("", str(operator)): first_look(None) for operator in range(len(self.accuracies))}
+        counts: SeedCounts = {("", str(operator)): first_look(False) for operator in range(len(self.accuracies))}
         while True:
             comparisons = self.look(list(counts.values()), sequential=True)
             wanted = next_round(counts, comparisons, when, self.accuracies.shape[1])

@@ -16,7 +16,14 @@ _NEAR_CHANCE = 1.25
 """A mean recall on validation data below this multiple of guessing's is taken for a network that learned nothing."""
 
 
-def choose(variants: Mapping[Variant, Sequence[Result]], metric: MetricName, classes: int) -> Variant:
+def has_learned(trials: Sequence[Result]) -> bool:
+    """Whether every trial is clearly better than guessing on its validation data."""
+    return all(
+        not trial.classes or trial.validation.get("recall", 1) > _NEAR_CHANCE / len(trial.classes) for trial in trials
+    )
+
+
+def choose(variants: Mapping[Variant, Sequence[Result]], metric: MetricName) -> Variant:
     """The variant with the best mean validation metric. Equal ones are decided by loss, and then by their order.
 
     A variant with a failed trial comes after those that have none. So does one that learned nothing, if the metric
@@ -28,10 +35,9 @@ def choose(variants: Mapping[Variant, Sequence[Result]], metric: MetricName, cla
         scores = [trial.validation for trial in trials if metric in trial.validation]
         if not scores:
             return False, False, -math.inf, -math.inf
-        learned = all(each.get("recall", 1) > _NEAR_CHANCE / classes for each in scores)
         return (
             len(scores) == len(trials),
-            learned or not METRICS[metric].flatters_failure,
+            not METRICS[metric].flatters_failure or has_learned(trials),
             round(METRICS[metric].sign * fmean(each[metric] for each in scores), 12),
             -fmean(each.get("loss", 0) for each in scores),
         )

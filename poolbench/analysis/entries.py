@@ -1,14 +1,12 @@
 """Gathers a report's trials by setting and operator, and finds the entry that stands for each sweep."""
 
-import json
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from dataclasses import replace
 
 from poolbench.analysis.choice import choose, is_contender
 from poolbench.analysis.samples import Results
 from poolbench.results.metrics import MetricName
-from poolbench.results.report import Report, TrialRecord
+from poolbench.results.report import Report
 
 
 def gather(report: Report) -> dict[str, list[Results]]:
@@ -34,12 +32,6 @@ def entry_names(report: Report) -> dict[tuple[str, str], str]:
     return {key: sweeps.get(key) or key[1] for key in entries}
 
 
-def commonest(trials: Sequence[TrialRecord]) -> TrialRecord:
-    """A trial with the parameters and learning rate that most of these have."""
-    variants = [json.dumps([trial.params, trial.learning_rate]) for trial in trials]
-    return trials[variants.index(Counter(variants).most_common(1)[0][0])]
-
-
 def _with_entry(variants: list[Results], metric: MetricName) -> list[Results]:
     """Without validation data none is chosen, and each variant stands for itself."""
     if len(variants) == 1 or not any(metric in trial.validation for each in variants for trial in each.sound):
@@ -49,7 +41,7 @@ def _with_entry(variants: list[Results], metric: MetricName) -> list[Results]:
     if setting.folds:
         return [*rejected, _chosen_in_each_fold(variants, metric)]
     complete = {index: each.trials for index, each in enumerate(variants) if not each.missing}
-    index = choose(complete or dict(enumerate(each.trials for each in variants)), metric, len(setting.classes))
+    index = choose(complete or dict(enumerate(each.trials for each in variants)), metric)
     chosen = variants[index]
     contenders = 1 + sum(is_contender(each.trials, chosen.trials, metric) for each in variants if each is not chosen)
     return [*rejected[:index], replace(chosen, contenders=contenders), *rejected[index + 1 :]]
@@ -61,11 +53,11 @@ def _chosen_in_each_fold(variants: list[Results], metric: MetricName) -> Results
     for trial in (trial for each in variants for trial in each.trials):
         folds[trial.seed, trial.fold].append(trial)
     trials = [
-        own[choose({index: [trial] for index, trial in enumerate(own)}, metric, len(first.setting.classes))]
+        own[choose({index: [trial] for index, trial in enumerate(own)}, metric)]
         for own in folds.values()
         if len(own) == len(variants)
     ]
     label = first.operator.sweep if first.operator.role == "candidate" else f"baseline {first.operator.sweep}"
-    usual = commonest(trials).label if trials else first.operator.label
+    usual = Counter(trial.label for trial in trials).most_common(1)[0][0] if trials else first.operator.label
     operator = next(each.operator for each in variants if each.operator.label == usual)
     return replace(first, operator=operator.model_copy(update={"label": label}), trials=trials)

@@ -126,6 +126,8 @@ def _check(pair: Comparison, name: str, passed: bool, reason: str) -> Check:
 
 def _completeness(report: Report, where: str = "") -> list[Check]:
     shortfalls = [(name, each.shortfall) for name, own in gather(report).items() for each in own if each.shortfall]
+    crashed = dict.fromkeys((trial.setting, trial.label) for trial in report.tuning if trial.status == "failed")
+    shortfalls += [(name, f"{label} failed during tuning") for name, label in crashed]
     checks = [Check(setting=name, name="trials", passed=False, reason=f"{why}{where}") for name, why in shortfalls]
     whole = not report.partial and bool(report.trials)
     reason = f"all {len(report.trials)} trials finished{where}" if whole else f"the run is unfinished{where}"

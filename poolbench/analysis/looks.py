@@ -8,9 +8,9 @@ LOOKS = (2, 4, 6, 8, 10, 12, 16, 20, 24, 30, 40, 50, 64, 80, 100, 128, 160, 200,
 MOST_SEEDS = LOOKS[-1]
 
 
-def first_look(folds: int | None) -> int:
+def first_look(has_folds: bool) -> int:
     """Two seeds are enough for a test only when each brings several folds."""
-    return LOOKS[0] if folds else LOOKS[1]
+    return LOOKS[0] if has_folds else LOOKS[1]
 
 
 def next_look(seeds: int) -> int:

@@ -16,22 +16,23 @@ _WORTH_TRYING = 0.25
 """The least chance of a verdict for which more seeds are trained."""
 
 
-def needs_test_data(found: Estimate, margin: float, level: float) -> bool:
+def needs_test_data(found: Estimate, sign: int, margin: float, level: float, no_loss: bool) -> bool:
     """Whether a verdict is unlikely even with endless seeds, which would leave only the test set's uncertainty.
 
     The difference would then settle somewhere within the seeds' present error. It gives a verdict if it lies beyond
-    the interval's remaining half-width, or so near zero that the interval fits into the margin.
+    the interval's remaining half-width, or so near zero that the interval fits into the margin. Seeds are also worth
+    training to rule out a loss beyond the margin, which a gate may ask for, unless `no_loss` says that this is done.
     """
     half_width = -float(ndtri(level / 2)) * math.sqrt(found.lasting_variance)
-    near = max(margin - half_width, 0)
-    if near >= half_width:
+    if 2 * half_width <= margin:
         return False
-    size = abs(found.difference)
+    near = max(margin - half_width, 0)
+    undecided = [(-half_width, -near), (near, half_width)] if no_loss else [(-half_width, half_width - margin)]
+    lead = sign * found.difference
     if not found.seed_variance:
-        return near <= size <= half_width
-    bounds = (np.array([-half_width, -near, near, half_width]) - size) / math.sqrt(found.seed_variance)
-    below = stdtr(found.freedom, bounds)
-    return bool(below[1] - below[0] + below[3] - below[2] > 1 - _WORTH_TRYING)
+        return any(low <= lead <= high for low, high in undecided)
+    below = stdtr(found.freedom, (np.array(undecided) - lead) / math.sqrt(found.seed_variance))
+    return bool(np.diff(below).sum() > 1 - _WORTH_TRYING)
 
 
 def is_outmatched(found: Estimate, sign: int, margin: float) -> bool:

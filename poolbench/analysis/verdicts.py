@@ -32,7 +32,7 @@ def judge(pairs: Sequence[Pair], metric: MetricName, margin: float, sequential: 
     }
     family = _evidence({index: (compared[index], found) for index, found in plain.items()}, metric, sequential)
     adjusted = dict(zip(family, adjust(list(family.values())), strict=True))
-    undecided = sum(each.p >= ALPHA for each in adjusted.values())
+    sign, undecided = METRICS[metric].sign, sum(each.p >= ALPHA for each in adjusted.values())
     for index, evidence in family.items():
         found, own = evidence.own, adjusted[index]
         verdict = _verdict(found.difference, own, metric, margin)
@@ -45,10 +45,11 @@ def judge(pairs: Sequence[Pair], metric: MetricName, margin: float, sequential: 
             "test": found.test,
             "effect_size": found.effect_size,
             "note": None,
-            "outmatched": verdict != "better" and outlook.is_outmatched(found, METRICS[metric].sign, margin),
+            "outmatched": verdict != "better" and outlook.is_outmatched(found, sign, margin),
         }
         if verdict == "inconclusive":
-            figures["needs_test_data"] = outlook.needs_test_data(found, margin, ALPHA * evidence.share / undecided)
+            level, no_loss = ALPHA * evidence.share / undecided, sign * found.difference - own.half_width >= -margin
+            figures["needs_test_data"] = outlook.needs_test_data(found, sign, margin, level, no_loss)
             if sequential:
                 folds = compared[index][0].setting.folds or 1
                 figures["seeds_needed"] = outlook.seeds_needed(found, margin, undecided, folds)

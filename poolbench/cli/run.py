@@ -46,4 +46,4 @@ def run(
     terminal.show(summary.plan_summary(report) if dry_run else summary.summary(report, brief=True))
     if written:
         progress.say(f"Wrote {written / 'report.json'} and {written / 'report.html'}")
-    fail_unless(all(trial.status == "ok" for trial in report.trials))
+    fail_unless(not report.faulty)

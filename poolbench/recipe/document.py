@@ -20,8 +20,16 @@ MAX_VALUES = 100_000
 MAX_DEPTH = 20
 MAX_TRIALS = 100_000
 DEFAULT_BASELINES = ["max", "avg", "t-max-avg", "avg-topk"]
-DEFAULT_SEEDS = 6
-SHORTHAND = {"dataset": "name", "architecture": "name", "operators": "name", "baselines": "name", "split": "method"}
+USUAL_SEEDS = 6
+"""What `seeds: auto` counts as toward the limit on trials, and gives a study that has no baselines."""
+SHORTHAND = {
+    "dataset": "name",
+    "architecture": "name",
+    "operators": "name",
+    "baselines": "name",
+    "split": "method",
+    "tune": "learning_rate",
+}
 """`dataset: mnist` stands for `dataset: {name: mnist}`."""
 
 _ODD_SPACE = "|".join("\u00a0\u2002\u2003\u2007\u2009\u202f\u3000").encode()
@@ -210,7 +218,7 @@ def _rough_trials(values: dict[str, Any]) -> int:
             return math.prod(max(variants(item), 1) for item in node.values())
         return sum(map(variants, node)) if isinstance(node, list) else 1
 
-    seeds = values.get("seeds", DEFAULT_SEEDS)
+    seeds = USUAL_SEEDS if values.get("seeds", "auto") == "auto" else values["seeds"]
     operators = variants(values.get("operators", [])) + variants(values.get("baselines", DEFAULT_BASELINES))
     rest = {key: value for key, value in values.items() if key not in ("seeds", "operators", "baselines", "plugins")}
     return variants(rest) * operators * (seeds if isinstance(seeds, int) else variants(seeds))

@@ -3,8 +3,8 @@
 import json
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ _ROLES: dict[str, Role] = {"operators": "candidate", "baselines": "baseline"}
 
 @dataclass(frozen=True)
 class Variant:
-    """What is compared within a setting. Two variants of a plan are the same if their labels and rates are."""
+    """What is compared within a setting. Two variants of a plan are the same if their labels and tuned values are."""
 
     operator: Operator = field(compare=False)
     """With its parameters. `Operator.at_site` gives the one for each site."""
@@ -37,6 +37,8 @@ class Variant:
     """Its place in the recipe, for messages."""
     learning_rate: float | None = None
     """If None, the variant trains at the setting's rate."""
+    tuned: tuple[tuple[str, float], ...] = ()
+    """The parameters of a baseline that `tune` has set in `operator`. They leave its label as it was."""
 
 
 @dataclass(frozen=True)
@@ -64,12 +66,6 @@ class Plan:
     variants: list[Variant]
     registry: Registry
     document: Document
-
-    def trials(self) -> Iterator[Trial]:
-        for name, setting in self.settings.items():
-            for seed in self.study.seeds:
-                for fold in setting.split.fold_numbers():
-                    yield from (Trial(name, setting, variant, seed, fold) for variant in self.variants)
 
     def written(self, value: Any) -> Any:
         """A value as a recipe would hold it. Paths are relative, so that a report does not show the user's folders."""
@@ -129,8 +125,10 @@ def draft_plan(document: Document) -> Plan | None:
     if not settings:
         return None
     study = studies[0] if studies else Study(name="")
+    if study.seeds == "auto" and not any(variant.role == "baseline" for variant in variants):  # nothing to decide
+        study = study.model_copy(update={"seeds": study.expected_seeds})
     folds = sum(len(setting.split.fold_numbers()) for setting in settings)
-    check_size(folds * len(variants) * len(study.seeds), document)
+    check_size(folds * len(variants) * len(study.expected_seeds), document)
     if (needs := METRICS[study.metric].needs) and any(getattr(each.evaluation, needs) is None for each in settings):
         document.problems.add(
             document.where(("metric",)), f"the metric {study.metric} needs evaluation.{needs}: set it"
@@ -139,7 +137,18 @@ def draft_plan(document: Document) -> Plan | None:
     for name, setting in zip(_names([flatten(plan.written(setting)) for setting in settings]), settings, strict=True):
         if plan.settings.setdefault(name, setting) is not setting:
             document.problems.add(document.source, f"the sweeps give the setting {name!r} twice: list each value once")
+    if study.tune:
+        _check_tuning(plan)
     return plan
+
+
+def _check_tuning(plan: Plan) -> None:
+    problems, where, settings = plan.document.problems, plan.document.where(("tune",)), plan.settings.values()
+    if any(not setting.validation for setting in settings):
+        problems.add(where, "tune chooses on validation data: set validation above 0, or leave out tune")
+    but_for_rates = {json.dumps(flatten(plan.written(each)) | {"training.learning_rate": None}) for each in settings}
+    if len(but_for_rates) < len(settings):
+        problems.add(where, "tune chooses the learning rate, so it cannot be swept: list the rates under tune")
 
 
 def _variants(expander: Expander) -> list[Variant]:
@@ -161,12 +170,25 @@ def _variants(expander: Expander) -> list[Variant]:
                 sweep = _sweep_label(choices, swept) if swept else None
                 for operator in choices:
                     variant = Variant(operator, label(operator, swept), role, sweep, document.where(keys))
-                    first = variants.setdefault(json.dumps(operator.entry()), variant)
+                    first = variants.setdefault(written := json.dumps(operator.entry()), variant)
+                    if first.sweep and first.role != role:  # a sweep that passes through a baseline leaves it in place
+                        first = variants.setdefault(f"{role} {written}", variant)
                     # A default baseline gives way to a candidate that is the same.
                     if first is not variant and key in document.values:
                         problem = f"{variant.label} is already listed at {first.where}, and cannot differ from itself"
                         document.problems.add(variant.where, problem)
-    return list(variants.values())
+    return _named_apart(list(variants.values()))
+
+
+def _named_apart(variants: list[Variant]) -> list[Variant]:
+    """Mark the baselines whose label, or whose sweep's, a candidate has too."""
+    taken = {name for each in variants if each.role == "candidate" for name in (each.label, each.sweep) if name}
+    return [
+        replace(each, label=f"baseline {each.label}", sweep=each.sweep and f"baseline {each.sweep}")
+        if each.role == "baseline" and taken & {each.label, each.sweep}
+        else each
+        for each in variants
+    ]
 
 
 def _varying(choices: Sequence[dict[str, Any]]) -> list[str]:

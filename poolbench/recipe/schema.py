@@ -6,7 +6,7 @@ from pydantic import BaseModel, TypeAdapter
 from pydantic.fields import FieldInfo
 
 from poolbench.plugin.registry import KINDS, Registry
-from poolbench.recipe.document import DEFAULT_BASELINES, DEFAULT_SEEDS, SHORTHAND
+from poolbench.recipe.document import DEFAULT_BASELINES, SHORTHAND
 from poolbench.recipe.sections import Setting, Study
 from poolbench.recipe.sweeps import alternatives, kind_of_values, nested_model
 
@@ -15,7 +15,7 @@ Schema = dict[str, Any]
 
 def recipe_schema(registry: Registry) -> Schema:
     study = _section(Study, sweeps=False)["properties"]
-    study["seeds"] = {"anyOf": [{"type": "integer", "minimum": 1}, study["seeds"]], "default": DEFAULT_SEEDS}
+    study["seeds"] = {"anyOf": [{"type": "integer", "minimum": 1}, study["seeds"]], "default": "auto"}
     operators = _swept({"$ref": "#/$defs/operator"})
     setting = _section(Setting)
     return setting | {

@@ -1,5 +1,6 @@
 """The schema of a recipe, but for the parts that plugins declare."""
 
+import math
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -8,8 +9,10 @@ from pydantic import Field, PositiveFloat, field_validator, model_validator
 from poolbench.datasets.splits import Split
 from poolbench.plugin import Architecture, Dataset, PretrainedArchitecture
 from poolbench.plugin.component import Section
-from poolbench.recipe.document import DEFAULT_SEEDS, MAX_TRIALS
+from poolbench.recipe.document import MAX_TRIALS, USUAL_SEEDS
 from poolbench.results.metrics import MetricName
+
+DEFAULT_TUNING_SEEDS = 2
 
 Side = Annotated[int | None, Field(ge=1, le=4096)]
 
@@ -183,13 +186,53 @@ class Execution(Section):
     """Keep each trial's trained weights in the store."""
 
 
+class Stopping(Section):
+    """When `seeds: auto` stops. A count or a list of seeds ignores this."""
+
+    max_seeds: int = Field(default=30, ge=1, le=1000)
+    """The most seeds that any operator gets."""
+    minutes: float | None = Field(default=None, gt=0)
+    """Add no seeds after this much training, over all runs of the study. Tuning and the first round always finish."""
+    when: Literal["decided", "answered"] = "decided"
+    """`answered` also drops a candidate once it cannot beat every baseline."""
+
+
+class Tune(Section):
+    """A search that every operator gets, on validation data. `tune: auto` is short for `learning_rate: auto`."""
+
+    learning_rate: Literal["auto"] | tuple[PositiveFloat, ...] = "auto"
+    """With `tune`: the rates to try. `auto` searches outward from `training.learning_rate`."""
+    baselines: bool | None = None
+    """Also tune K and T of the baselines `avg-topk` and `t-max-avg`. By default, only if the rates are `auto`."""
+    seeds: int = Field(default=DEFAULT_TUNING_SEEDS, ge=1, le=100)
+    """How many seeds each variant trains on. With k folds, each fold of each seed chooses for itself."""
+
+    @field_validator("learning_rate", mode="before")
+    @classmethod
+    def _rates(cls, given: Any) -> Any:
+        if given == "auto":
+            return given
+        rates = given if isinstance(given, list | tuple) else [given]
+        if not rates or not all(type(rate) in (int, float) and 0 < rate < math.inf for rate in rates):
+            raise ValueError("give auto, or a list of rates above 0, such as [0.0003, 0.001, 0.003]")
+        if len(set(rates)) < len(rates):
+            raise ValueError("a rate is repeated: list each once")
+        return rates
+
+    @property
+    def covers_baselines(self) -> bool:
+        return self.learning_rate == "auto" if self.baselines is None else self.baselines
+
+
 class Study(Section):
     """What holds for the whole recipe and is never swept."""
 
     name: str
     """By default, the file's name."""
-    seeds: tuple[Annotated[int, Field(ge=0, lt=2**32)], ...] = Field(default=tuple(range(DEFAULT_SEEDS)), min_length=1)
-    """A count, or a list."""
+    seeds: tuple[Annotated[int, Field(ge=0, lt=2**32)], ...] | Literal["auto"] = "auto"
+    """`auto` adds seeds until the comparisons are decided. A count or a list is one planned look."""
+    stopping: Stopping = Stopping()
+    tune: Tune | None = None
     metric: MetricName = "accuracy"
     """What ranks the leaderboard and is compared."""
     margin: float = Field(default=0.005, ge=0)
@@ -198,20 +241,25 @@ class Study(Section):
     """Local plugin files."""
     execution: Execution = Execution()
 
+    @property
+    def expected_seeds(self) -> tuple[int, ...]:
+        """The seeds that are planned; for `auto`, a usual number of them, by which to judge the study's size."""
+        return tuple(range(USUAL_SEEDS)) if self.seeds == "auto" else self.seeds
+
     @field_validator("seeds", mode="before")
     @classmethod
     def _count(cls, given: Any) -> Any:
-        if isinstance(given, list | tuple):
+        if given == "auto" or (given and isinstance(given, list | tuple)):
             return given
         if isinstance(given, bool) or not str(given).isdigit() or not 1 <= int(given) <= MAX_TRIALS:
-            raise ValueError("give a count of at least 1, or a list of seeds")
+            raise ValueError("give auto, a count of at least 1, or a list of seeds")
         return range(int(given))
 
     @field_validator("seeds")
     @classmethod
-    def _distinct(cls, seeds: tuple[int, ...]) -> tuple[int, ...]:
+    def _distinct(cls, seeds: tuple[int, ...] | Literal["auto"]) -> tuple[int, ...] | Literal["auto"]:
         seen: set[int] = set()
-        for seed in seeds:
+        for seed in () if seeds == "auto" else seeds:
             if seed in seen:
                 raise ValueError(f"the seed {seed} is repeated, and would count one result twice: list each once")
             seen.add(seed)

@@ -80,8 +80,8 @@ def _limits(report: Report) -> Iterator[str]:
     elif not report.partial and (note := next((pair.note for pair in undecided if pair.note), None)):
         yield note
     if short_of_data:
-        which = counted(short_of_data, "inconclusive comparison")
-        yield f"{which} {'needs' if short_of_data == 1 else 'need'} more test data, not more seeds"
+        which = "what is inconclusive" if short_of_data == len(undecided) else counted(short_of_data, "comparison")
+        yield f"deciding {which} needs more test data, not more seeds"
 
 
 def _untuned_baselines(report: Report, setting: SettingRecord) -> list[str]:

@@ -14,6 +14,7 @@ _SPECIAL = {
     **{char: f"{{{char}}}" for char in "[]*"},  # a row that starts with one would be read as part of `\\`
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
     **{"<": "$<$", ">": "$>$", "±": r"$\pm$", "×": r"$\times$", "−": "$-$", "–": "--", "…": r"\ldots{}", "ß": r"\ss{}"},
+    "†": r"\dag{}",
 }
 _GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi o pi rho varsigma sigma tau"
 _GREEK += " upsilon phi chi psi omega"

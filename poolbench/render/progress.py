@@ -2,7 +2,8 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 
@@ -12,8 +13,10 @@ from rich.text import Text
 
 from poolbench.render import terminal
 from poolbench.render.blocks import Block, counted, printable
+from poolbench.results.report import Comparison
 
 _LINE_SECONDS = 15
+_MOST_NAMED = 4
 
 
 class Progress:
@@ -38,6 +41,7 @@ class Progress:
     @contextmanager
     def showing(self, trials: int, stored: int, work: float, device: str) -> Iterator[None]:
         self._trials, self._work = trials, work
+        self._finished, self._done, self._skipped = 0, 0.0, 0.0
         self._started = self._shown = time.monotonic()
         if not trials:
             self.say(f"Nothing to train: {counted(stored, 'trial')} in the store")
@@ -94,6 +98,20 @@ class Progress:
         elif now - self._shown >= max(_LINE_SECONDS, (now - self._started) / 20) and self._finished < self._trials:
             self._shown = now
             self.say(status)
+
+
+def round_summary(seeds: int, comparisons: Sequence[Comparison], still_open: Sequence[Comparison]) -> str:
+    """What a look has decided, and what is worth more seeds."""
+    verdicts = Counter(pair.verdict for pair in comparisons if pair.verdict in ("better", "worse", "equivalent"))
+    text = f"After {counted(seeds, 'seed')}: {verdicts.total()} of {counted(len(comparisons), 'comparison')} decided"
+    if verdicts:
+        text += f" ({', '.join(f'{count} {verdict}' for verdict, count in verdicts.items())})"
+    if short_of_data := sum(pair.needs_test_data for pair in comparisons):
+        text += f"; {short_of_data} would need more test data"
+    names = list(dict.fromkeys(f"{pair.candidate} vs {pair.baseline}" for pair in still_open))
+    if still_open:
+        text += f"; {len(still_open)} open: {', '.join(names[:_MOST_NAMED])}" + ", …" * (len(names) > _MOST_NAMED)
+    return text
 
 
 def _clock(seconds: float) -> str:

@@ -18,6 +18,7 @@ _NOUNS = {
     "checkpoints": "checkpoint",
     "surveys": "preflight record",
     "costs": "timing",
+    "rounds": "round duration",
     "pages": "saved page",
 }
 

@@ -110,7 +110,7 @@ def _interval(pair: Comparison) -> str:
 
 def _verdict(pair: Comparison) -> str:
     if pair.needs_test_data:
-        return f"{pair.verdict} (data)"
+        return f"{pair.verdict} †"
     return f"{pair.verdict} ({pair.seeds_needed})" if pair.seeds_needed else pair.verdict
 
 
@@ -175,7 +175,7 @@ def ranks(report: Report) -> list[Table]:
 
 
 def faults(report: Report) -> list[str]:
-    causes = Counter((trial.label, trial.status, trial.error) for trial in report.trials if trial.status != "ok")
+    causes = Counter((trial.label, trial.status, trial.error) for trial in report.faulty)
     lines = [
         f"{label}: {counted(count, 'trial')} {status}: {cause}" for (label, status, cause), count in causes.items()
     ]
@@ -196,7 +196,7 @@ def method(pairs: Sequence[Comparison], metric: MetricName, margin: float, also:
         f" Equivalent means within ±{shown.show_margin(margin)}."
     )
     if any(pair.needs_test_data for pair in tested):
-        text += " (data): deciding needs more test data."
+        text += " † Deciding needs more test data."
     if any(pair.seeds_needed for pair in tested):
         text += " A number in brackets: about how many seeds would decide."
     return [text + " Lower is better." * (not shown.fraction)]
@@ -223,7 +223,10 @@ def _ending(report: Report) -> list[str]:
 def plan_summary(report: Report) -> list[Block]:
     """What a run would train. `report` holds what is already stored."""
     stored = Counter(trial.setting for trial in report.trials if trial.status == "ok")
-    planned = {each.name: len(each.operators) * len(report.seeds) * (each.folds or 1) for each in report.settings}
+    planned = {
+        each.name: sum(operator.seeds or len(report.seeds) for operator in each.operators) * (each.folds or 1)
+        for each in report.settings
+    }
     rows = [
         [
             each.name,
@@ -240,12 +243,17 @@ def plan_summary(report: Report) -> list[Block]:
         for role in ("candidate", "baseline")
         if (labels := [each.label for each in operators if each.role == role])
     ]
-    total = sum(planned.values())
+    total, further = sum(planned.values()), []
+    if report.stopped == "unfinished":
+        per_seed = sum(len(each.operators) * (each.folds or 1) for each in report.settings)
+        most = counted(per_seed * report.recipe["stopping"]["max_seeds"], "trial")
+        further = [f"With seeds: auto, further rounds follow while comparisons are open, up to {most} in all."]
     return [
         *data_tables(data_of(report)),
         Table(report.name, ["setting", "sites", "train/val/test", "trials", "stored"], rows, "llrrr", notes=roles),
         *pool_tables(report),
         *faults(report),
-        *footnotes(report.model_copy(update={"comparisons": []})),
+        *footnotes(report.model_copy(update={"comparisons": [], "stopped": None})),
+        *further,
         f"{counted(total, 'trial')} over {counted(len(report.seeds), 'seed')}; {total - stored.total():,} to train.",
     ]

@@ -15,7 +15,7 @@ from poolbench.files import cache_home
 from poolbench.results.store import Store
 from poolbench.results.studies import USER_SUFFIX, StudyRecord, live_runs
 
-RECORD_KINDS = ("trials", "surveys", "costs", "pages")
+RECORD_KINDS = ("trials", "surveys", "costs", "rounds", "pages")
 """Those that studies claim. The few `reads` stay for good, since any trial of their plugin may rest on them."""
 CACHE_KINDS = {"decoded": "decoded data", "features": "features"}
 

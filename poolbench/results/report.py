@@ -224,7 +224,13 @@ class Report(Record):
     @property
     def ok(self) -> bool:
         """Every planned trial finished well."""
-        return not self.partial and all(trial.status == "ok" for trial in self.trials)
+        return not self.partial and not self.faulty
+
+    @property
+    def faulty(self) -> list[TrialRecord]:
+        """The trials that went wrong. One that diverged during tuning has only shown that its variant is a bad one."""
+        tested = [trial for trial in self.trials if trial.status != "ok"]
+        return [*tested, *(trial for trial in self.tuning if trial.status == "failed")]
 
 
 def report_schema() -> dict[str, Any]:

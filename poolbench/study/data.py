@@ -58,7 +58,7 @@ def look_at_data(document: Document, say: Callable[[str], None]) -> tuple[Plan, 
         raise InputError(*document.problems.found)
 
     def summary_of(setting: Setting, data: Decoded) -> DataSummary:
-        return summarize(data, setting.split, setting.validation, plan.study.seeds[0])
+        return summarize(data, setting.split, setting.validation, plan.study.expected_seeds[0])
 
     found = read_data(plan, summary_of, document.problems, say)
     document.problems.stop_if_any()
@@ -80,7 +80,9 @@ def sample_images(plan: Plan, found: StudyData) -> dict[str, dict[str, Array]]:
         if (look := (data.digest, setting.architecture.input_size, setting.augment)) in seen:
             continue
         seen.add(look)
-        batches = Batches(setting, data, plan.study.seeds[0], setting.split.fold_numbers()[0], torch.device("cpu"))
+        batches = Batches(
+            setting, data, plan.study.expected_seeds[0], setting.split.fold_numbers()[0], torch.device("cpu")
+        )
         train, rows = random.permutation(batches.parts.train), {}
         labels = data.labels()[0][train]
         for label in np.unique(labels):

@@ -56,6 +56,11 @@ class NetworkInfo(BaseModel):
     """The frozen part before the first swapped site, if it can be computed apart."""
 
     @property
+    def windows(self) -> set[int]:
+        """The numbers of values in a full window, at the swapped sites."""
+        return {swap.geometry.side(swap.before[1]) * swap.geometry.side(swap.before[2]) for swap in self.swaps}
+
+    @property
     def retires_worker(self) -> bool:
         """The inspection has left its mark on the shared state, so its process must train nothing."""
         return self.has_shared_state

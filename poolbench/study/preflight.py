@@ -67,12 +67,12 @@ class _Finder:
 
     def __init__(self, plan: Plan, keys: StoreKeys, store: Store, dispatcher: Dispatcher) -> None:
         self._plan, self._keys, self._store, self._dispatcher = plan, keys, store, dispatcher
-        self._trials = len(plan.settings) * len(plan.study.seeds) * len(plan.variants)
+        self._trials = len(plan.settings) * len(plan.study.expected_seeds) * len(plan.variants)
         self.problems, self.new_findings = Problems(), dict[str, BaseModel]()
         self._summaries: dict[str, DataSummary] = {}
 
     def summary(self, setting: Setting, data: Decoded) -> DataSummary:
-        split, seed = setting.split, self._plan.study.seeds[0]
+        split, seed = setting.split, self._plan.study.expected_seeds[0]
         key = digest([engine_version(), data.model_dump(), split.model_dump(), setting.validation, seed])
         if not (summary := self._summaries.get(key) or self._store.get(FINDINGS, key, DataSummary)):
             # This study is new. If it is also long, its workers can start while the preflight goes on.

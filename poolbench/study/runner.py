@@ -89,11 +89,11 @@ class TrialRunner:
             if key in self._outcomes
         }
 
-    def run(self, trials: Iterable[Trial]) -> dict[Trial, Outcome]:
+    def run(self, trials: Iterable[Trial], may_diverge: bool = False) -> dict[Trial, Outcome]:
         """Train the trials that have no outcome yet. Some are missing from the result only after `fail_fast`."""
         keys = {trial: self.key(trial) for trial in trials}
         known = self.known(keys)
-        if self._must_stop(known.values()):
+        if self.must_stop(known.values(), may_diverge):
             return known
         pending = [rest for cohort in self._planner.cohorts(keys) if (rest := self._unfinished(cohort)).trials]
         if pending:
@@ -105,12 +105,17 @@ class TrialRunner:
         stored = len({keys[trial] for trial, outcome in known.items() if outcome.status == "ok"})
         count, work = sum(len(cohort.trials) for cohort in pending), sum(cohort.work for cohort in pending)
         with self._progress.showing(count, stored, work, self._workers.machine.device):
-            self._train(pending)
+            self._train(pending, may_diverge)
         return self.known(keys)
 
     def say_feature_sizes(self, trials: Iterable[Trial]) -> None:
         for cache in caches_of(self._planner.cohorts({trial: self.key(trial) for trial in trials})):
             self._progress.say(size_notice(cache))
+
+    def must_stop(self, outcomes: Iterable[Outcome], may_diverge: bool) -> bool:
+        """For `fail_fast`. A search for a learning rate expects some of its trials to diverge."""
+        faults = ("failed",) if may_diverge else ("failed", "diverged")
+        return self._options.fail_fast and any(outcome.status in faults for outcome in outcomes)
 
     def _recall(self, keys: Iterable[str]) -> None:
         for key in keys:
@@ -122,10 +127,7 @@ class TrialRunner:
     def _unfinished(self, cohort: Cohort) -> Cohort:
         return cohort.of(key for key in cohort.trials if key not in self._outcomes)
 
-    def _must_stop(self, outcomes: Iterable[Outcome]) -> bool:
-        return self._options.fail_fast and any(outcome.status != "ok" for outcome in outcomes)
-
-    def _train(self, pending: list[Cohort]) -> None:
+    def _train(self, pending: list[Cohort], may_diverge: bool) -> None:
         progress, (dispatcher, machine, workers) = self._progress, self._workers
         jobs = [[cohort] for cohort in pending] if self._is_timed else side_by_side(pending, machine.device, workers())
         waiting = deque(jobs)
@@ -148,7 +150,7 @@ class TrialRunner:
             for cohort in cohorts:
                 self._keep(cohort, {key: result[key] for key in cohort.trials})
                 progress.finish(cohort.key, cohort.work, len(cohort.trials))
-            if self._must_stop(each.outcome for each in result.values()):
+            if self.must_stop((each.outcome for each in result.values()), may_diverge):
                 return
 
     def _job(self, cohorts: list[Cohort]) -> Job | None:

@@ -63,13 +63,17 @@ class SettingChecks:
                 self.problems.add(self.plan.document.where(keys), f"no {kind} {word!r}: {suggestion(word, known)}")
 
     def _check_same_function(self, candidate: Variant) -> str | None:
-        """A candidate that is the same function as all baselines is a problem; as only some, it gets a note."""
+        """A candidate that is the same function as all baselines is a problem; as only some, it gets a note.
+
+        So does a sweep of a baseline's own operator, which may well pass through the baseline's parameters.
+        """
         function = self.networks[candidate.label].function
         baselines = [variant.label for variant in self.plan.variants if variant.role == "baseline"]
         if not function or not (same := [label for label in baselines if self.networks[label].function == function]):
             return None
         fact = f"{candidate.label} is the same function as {' and '.join(same)} in {self.name}"
-        if len(same) == len(baselines):
+        own_kind = [each.label for each in self.plan.variants if each.operator.name == candidate.operator.name]
+        if len(same) == len(baselines) and not (candidate.sweep and set(same) <= set(own_kind)):
             self.problems.add(candidate.where, f"{fact}, so the comparison cannot differ: change or remove it")
         return fact
 

@@ -1,6 +1,5 @@
 """A study from its document to its report."""
 
-import threading
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 
@@ -8,6 +7,7 @@ from poolbench.errors import InputError
 from poolbench.plugin.loading.reads import Read, listening
 from poolbench.recipe.document import Document
 from poolbench.recipe.plan import draft_plan
+from poolbench.render.blocks import counted
 from poolbench.render.data import data_tables
 from poolbench.render.progress import Progress
 from poolbench.results.report import Report
@@ -15,11 +15,14 @@ from poolbench.results.store import Store
 from poolbench.study.costs import Costs, measure_costs
 from poolbench.study.data import described
 from poolbench.study.dispatch import Dispatcher
+from poolbench.study.entries import entries_of
 from poolbench.study.keys import StoreKeys
 from poolbench.study.machine import Machine, cluster_requirements, environment, local_machine, machine_notes
 from poolbench.study.options import Interrupted, Options
 from poolbench.study.preflight import FINDINGS, run_preflight
-from poolbench.study.reporting import build_report
+from poolbench.study.reporting import Reporter
+from poolbench.study.round_trainer import RoundTrainer
+from poolbench.study.rounds import Rounds
 from poolbench.study.runner import TrialRunner, Workers
 from poolbench.workers.cluster import ClusterPool
 from poolbench.workers.pool import LocalPool
@@ -64,25 +67,26 @@ def run_study(
             device, hardware = cluster.admit(cluster_requirements(dispatcher, plan, preflight, options.device))
             workers = Workers(dispatcher, Machine(device, hardware, machine.slots), lambda: cluster.width)
 
-        runner, trials = TrialRunner(plan, preflight, keys, store, workers, options, progress), list(plan.trials())
-
-        def report(costs: Costs) -> Report:
-            trial_keys = {trial: runner.key(trial) for trial in trials}
-            outcomes = runner.known(trials)
-            return build_report(plan, preflight, trial_keys, outcomes, costs, environment(plan, workers.machine))
-
+        runner = TrialRunner(plan, preflight, keys, store, workers, options, progress)
+        trainer = RoundTrainer(plan.study, runner, store, options, workers.machine.slots, meanwhile)
+        say = Progress(quiet=True).say if options.dry_run else progress.say
+        rounds, costs = Rounds(plan, entries_of(plan, preflight), trainer, say), Costs()
+        reporter = Reporter(plan, preflight, rounds, runner, environment(plan, workers.machine))
         if options.dry_run:
-            runner.say_feature_sizes(trials)
-            return report({})
+            rounds.run(reporter.comparisons)
+            runner.say_feature_sizes(rounds.next_trials)
+            if untried := len(rounds.tuning) - len(runner.known(rounds.tuning)):
+                rounds.notes.append(f"tuning comes first, and starts with {counted(untried, 'trial')} to train")
+            return reporter.report(costs)
         try:
             store.put(FINDINGS, preflight.new_findings)
-            if len(runner.known(trials)) < len(trials):
-                threading.Thread(target=meanwhile).start()
-            outcomes, costs = runner.run(trials), Costs()
-            if len(outcomes) == len(trials):
-                trained = [trial for trial, outcome in outcomes.items() if outcome.status == "ok"]
+            rounds.run(reporter.comparisons)
+            if rounds.is_finished:
+                if not trainer.has_trained:
+                    say(f"Nothing to train: {counted(len({*rounds.tested(), *rounds.tuning}), 'trial')} in the store")
+                trained = [trial for trial, outcome in runner.known(rounds.typical()).items() if outcome.status == "ok"]
                 costs = measure_costs(trained, preflight, keys, store, dispatcher, workers.machine.device)
         except KeyboardInterrupt:
             stack.close()
-            raise Interrupted(report({})) from None
-    return report(costs)
+            raise Interrupted(reporter.report(costs)) from None
+    return reporter.report(costs)

@@ -19,7 +19,7 @@ def plan(source, *overrides):
 
 def test_defaults_are_filled_in(write):
     recipe = plan(write("study.yaml", BASE)).resolved()
-    assert (recipe["name"], recipe["seeds"], recipe["validation"]) == ("study", [0, 1, 2, 3, 4, 5], 0.1)
+    assert (recipe["name"], recipe["seeds"], recipe["validation"]) == ("study", "auto", 0.1)
     assert [entry["name"] for entry in recipe["baselines"]] == ["max", "avg", "t-max-avg", "avg-topk"]
     assert recipe["baselines"][2] == {"name": "t-max-avg", "k": None, "threshold": 0.7, "condition": "max"}
 
@@ -37,7 +37,7 @@ SWEPT = """
 
 def test_a_list_sweeps_any_field_but_one_that_takes_a_list(write):
     found = plan(write("study.yaml", SWEPT))
-    assert (len(found.settings), len(list(found.trials()))) == (2**7, 2**7 * 6 * 2)
+    assert (len(found.settings), len(found.variants) * len(found.study.seeds)) == (2**7, 6 * 2)
     labels = [variant.label for variant in found.variants]
     assert labels[3:] == ["t-max-avg(k=3, condition=all)", "spp(levels=[1,2])", "max"]
     assert next(iter(found.settings)).startswith("digits lenet5 dataset.size=32 dropout=0.0 pool.size=2")
