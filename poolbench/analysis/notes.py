@@ -1,6 +1,5 @@
 """What a reader should know about the trials before trusting a verdict on them."""
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -15,17 +14,31 @@ def findings(results: Sequence[Results]) -> Iterator[str]:
     """For one setting."""
     entries = [each for each in results if each.entry]
     yield from (cause for each in entries if (cause := each.learning.cause))
-    learners = [each for each in entries if not each.learning.nothing]
-    trials = [{(trial.seed, trial.fold): trial for trial in each.sound} for each in learners]
-    for (one, ours), (other, theirs) in itertools.combinations(zip(learners, trials, strict=True), 2):
-        common = ours.keys() & theirs.keys()
-        same = sum(_coincide(ours[key], theirs[key]) for key in common)
-        if 2 * same > len(common):
-            note = f"{one.operator.label} and {other.operator.label} give the same results in {same} of {len(common)}"
-            note += " trials, so here they are in effect one operator"
-            if {one.operator.operator, other.operator.operator} == {"t-max-avg", "avg-topk"}:
-                note += ": T-Max-Avg's threshold is seldom or never met"
-            yield note
+    left = [each for each in entries if not each.learning.nothing]
+    while left:
+        first, *others = left
+        shares = [(other, *_agreement(first, other)) for other in others]
+        alike = [(other, same, common) for other, same, common in shares if 2 * same > common]
+        left = [other for other, same, common in shares if 2 * same <= common]
+        if alike:
+            yield _coincidence(first, alike)
+
+
+def _agreement(one: Results, other: Results) -> tuple[int, int]:
+    """In how many trials their results coincide, and how many they have in common."""
+    theirs = {(trial.seed, trial.fold): trial for trial in other.sound}
+    common = [_coincide(trial, theirs[key]) for trial in one.sound if (key := (trial.seed, trial.fold)) in theirs]
+    return sum(common), len(common)
+
+
+def _coincidence(first: Results, alike: Sequence[tuple[Results, int, int]]) -> str:
+    others = [other.operator for other, _, _ in alike]
+    labels = f"{', '.join(each.label for each in [first.operator, *others[:-1]])} and {others[-1].label}"
+    trials = f"{alike[0][1]} of {alike[0][2]}" if len(alike) == 1 else "most"
+    note = f"{labels} give the same results in {trials} trials, so here they are in effect one operator"
+    if {each.operator for each in (first.operator, *others)} == {"t-max-avg", "avg-topk"}:
+        note += ": T-Max-Avg's threshold is seldom or never met"
+    return note
 
 
 def _coincide(one: TrialRecord, other: TrialRecord) -> bool:

@@ -68,3 +68,8 @@ def test_operators_whose_results_coincide_in_most_trials_get_a_note(made_up):
     (note,) = report.notes
     assert "t-max-avg and avg-topk give the same results in 3 of 4 trials" in note
     assert "threshold" in note
+
+
+def test_many_operators_that_coincide_share_one_note(made_up):
+    (note,) = made_up({"s": dict.fromkeys("abcd", SCORES)}).notes
+    assert note.startswith("a, b, c and d give the same results in most trials")
