@@ -11,7 +11,7 @@ from poolbench.fast.compilation import compiled
 from poolbench.fast.cuda.capture import CapturedStep
 from poolbench.fast.cuda.obstacles import obstacle
 from poolbench.fast.kernel_model import kernel_use, use_kernels
-from poolbench.fast.paths import COMPILE, CONVOLUTIONS, GRAPH, KERNELS, STACKING, FastModel, PathFailure
+from poolbench.fast.paths import BUFFERED_PATHS, COMPILE, CONVOLUTIONS, GRAPH, KERNELS, STACKING, FastModel, PathFailure
 from poolbench.fast.stacking.graph import Stack
 from poolbench.fast.stacking.optimizers import BufferOptimizer
 from poolbench.fast.stacking.parameter_buffer import ParameterBuffer
@@ -65,7 +65,10 @@ class BufferedModel(FastModel):
 
     def uncaptured_step(self, images: Tensor, targets: Tensor) -> Tensor:
         scores = self.scores(images)
-        gradients = torch.autograd.grad(cross_entropy(scores, targets), self._leaves, materialize_grads=True)
+        gradients = torch.autograd.grad(cross_entropy(scores, targets), self._leaves, allow_unused=True)
+        if any(gradient is None for gradient in gradients):  # torch's optimisers skip such a weight, and ours cannot
+            reason = "in some steps a weight gets no gradient"
+            raise PathFailure([trial.key for trial in self.trials], BUFFERED_PATHS, reason)
         torch._foreach_copy_(self._leaf_gradients, gradients)
         if self.training.l2 and self._penalised is not None and self._penalised.requires_grad:
             buffer = self._layers if id(self._penalised) in self._layers.gradient_places else self._backbone

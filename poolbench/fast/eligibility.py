@@ -52,6 +52,7 @@ def examine(spec: NetworkSpec, for_gpu: bool) -> Eligibility:
     ]
     bystander = TrialState(spec, _TRAINING, 1, CPU)
     untouched = _snapshot(bystander)
+    buffers = {name: buffer.clone() for name, buffer in bystander.network.model.named_buffers()}
     trial = TrialState(spec, _TRAINING, 0, CPU)
     model, places = PlainModel(trial), [weight.data_ptr() for weight in trial.network.model.parameters()]
     fresh = _snapshot(trial)
@@ -64,6 +65,10 @@ def examine(spec: NetworkSpec, for_gpu: bool) -> Eligibility:
     # A cache in a global fills once. Anything else that the bystander sees change is state that trials would share.
     if shared := warmed.changed_since(untouched, but_new_keys=True) or _snapshot(bystander).changed_since(warmed):
         return Eligibility(dict.fromkeys(PATHS, keeps_state(shared)), has_shared_state=True)
+    if shared_tensor := _shared_tensor(trial, bystander, buffers):
+        return Eligibility(
+            dict.fromkeys(PATHS, f"every copy of it has the same {shared_tensor}"), has_shared_state=True
+        )
     caches = set(warmed.changed_since(untouched))
     if own := [path for path in used.changed_since(fresh) if path not in caches] or _snapshot(trial).changed_since(
         used
@@ -85,6 +90,18 @@ def examine(spec: NetworkSpec, for_gpu: bool) -> Eligibility:
 
 def _snapshot(trial: TrialState) -> Snapshot:
     return Snapshot(model=trial.network.model, architecture=trial.spec.architecture, operator=trial.spec.operator)
+
+
+def _shared_tensor(trial: TrialState, bystander: TrialState, buffers: dict[str, Tensor]) -> str | None:
+    """A weight or buffer that training one network changes in another, as when a layer is a default argument.
+
+    `buffers` holds the bystander's from before the trial's steps.
+    """
+    own = {each.data_ptr() for each in trial.network.tensors().values() if each.numel()}
+    model = bystander.network.model
+    changing = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
+    changing += [(name, each) for name, each in model.named_buffers() if not torch.equal(each, buffers.get(name, each))]
+    return next((name for name, tensor in changing if tensor.data_ptr() in own), None)
 
 
 def _exercise(model: PlainModel, batch: tuple[Tensor, Tensor]) -> None:

@@ -4,6 +4,13 @@ import runpy
 from pathlib import Path
 
 import pytest
+from torch import nn
+
+from poolbench.fast.eligibility import examine
+from poolbench.network.assembly import NetworkSpec
+from poolbench.operators.standard import Max
+from poolbench.plugin import Architecture, Site
+from poolbench.recipe.sections import Pool
 
 PLUGIN = Path(__file__).with_name("plugins") / "quirky_networks.py"
 QUIRKS = runpy.run_path(str(PLUGIN))
@@ -21,3 +28,16 @@ def test_a_quirky_network_trains_as_it_is_written(quirk, small_study, same_as_pl
         assert paths(report)["stacking"] is None
     if quirk in QUIRKS["RUN_AS_WRITTEN"]:
         assert any(paths(report)["stacking"] in note for note in report.notes)
+
+
+@pytest.mark.parametrize(
+    ("layer", "is_state"), [(nn.PReLU(), True), (nn.BatchNorm2d(1, affine=False), True), (nn.ReLU(), False)]
+)
+def test_a_layer_that_every_copy_of_a_network_shares_is_found(layer, is_state):
+    class Sharing(Architecture):
+        name = "sharing"
+
+        def build(self, channels, outputs):
+            return nn.Sequential(layer, Site("pool", 2), nn.Flatten(), nn.LazyLinear(outputs))
+
+    assert examine(NetworkSpec(Sharing(), Pool(), Max(), (1, 4, 4), 3), for_gpu=False).has_shared_state == is_state

@@ -48,6 +48,12 @@ def test_a_quirky_reduction_trains_as_it_is_written(quirk, study, same_as_plain)
     assert (report.settings[0].operators[0].fast_paths["kernels"] is None) == (quirk in QUIRKS["SERVED"])
 
 
+@pytest.mark.parametrize("what", ["skips-its-weight", "draws-a-number"])
+def test_what_happens_between_two_audits_changes_no_number(what, study, same_as_plain):
+    study |= {"architecture": {"name": "lenet5", "dropout": 0.3}, "validation": 0.1}
+    same_as_plain(study | {"operators": [{"name": "sometimes", "what": what}]})
+
+
 def test_every_built_in_operator_is_stacked_and_agrees(study, same_as_plain):
     names = [each.name for each in poolbench_operators() if not (each.head_only or each.own_shape)]
     study["training"]["epochs"] = 1

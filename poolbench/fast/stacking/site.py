@@ -1,18 +1,20 @@
 """A site that pools for all trials of a cohort, together with the activation before it."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from poolbench.fast.effects import Untraceable
 from poolbench.fast.kernels.formulas import Activation
 from poolbench.fast.kernels.planning import is_window_reduction, kernel_weights, plan_kernel
 from poolbench.fast.kernels.pooling import KernelPlan, pool
 from poolbench.fast.kernels.rank_pools import RankPools
 from poolbench.fast.stacking.layers import join, split
-from poolbench.network.random_streams import OwnStream
+from poolbench.network.random_streams import OwnStream, RandomState
 from poolbench.operators.rank_pool import RankPool
 from poolbench.plugin.architecture import in_full_precision
 
@@ -69,8 +71,14 @@ class StackedSite(nn.Module):
                 shares = zip(operators, split(part.detach(), widths), strict=True)
                 pooled.append(pool(part, plan, [kernel_weights(operator, share) for operator, share in shares]))
             else:
-                pooled.append(_as_written(operators[0], part, activation))
+                with _drawing_nothing() if self._is_watched(operators[0], x) else nullcontext():
+                    pooled.append(_as_written(operators[0], part, activation))
         return join(pooled)
+
+    def _is_watched(self, operator: nn.Module, x: Tensor) -> bool:
+        """Users' code may draw a random number on rare inputs only, and so shift the numbers of the other trials."""
+        is_known = type(operator) in (RankPools, OwnStream)
+        return len(self.refusals) > 1 and not is_known and x.is_cpu and not torch.compiler.is_compiling()
 
     def _group(self, x: Tensor, activation: Activation | None, kernels: bool) -> list[_Group]:
         groups, first_trial = list[_Group](), 0
@@ -87,6 +95,14 @@ class StackedSite(nn.Module):
             else:
                 groups.append(_Group([operator], [width], plan))
         return groups
+
+
+@contextmanager
+def _drawing_nothing() -> Iterator[None]:
+    before = RandomState.now()
+    yield
+    if RandomState.now() != before:
+        raise Untraceable("it draws from a random generator that the trials would share")
 
 
 def _activated(x: Tensor, activation: Activation | None) -> Tensor:

@@ -102,6 +102,23 @@ class Scaled(Operator):
         return RunningScale()
 
 
+class Sometimes(WindowOperator):
+    """Does something in the short last batch of each epoch only, which no audit sees."""
+
+    name = "sometimes"
+    what: str
+
+    def weights(self, channels):
+        return {"scale": torch.ones(())}
+
+    def reduce(self, window, scale):
+        if len(window) == 6 and self.what == "skips-its-weight":
+            return window.mean(-1)
+        if len(window) == 6 and self.what == "draws-a-number":
+            torch.rand(())
+        return window.mean(-1) * scale
+
+
 @hookimpl
 def poolbench_operators():
-    return [Reduction, Annealed, Scaled]
+    return [Reduction, Annealed, Scaled, Sometimes]
