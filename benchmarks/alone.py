@@ -14,7 +14,8 @@ from torch import Tensor
 
 from poolbench import InputError, create_operator
 from poolbench.operators import poolbench_operators
-from poolbench.study.timing import both_ways, seconds_of
+from poolbench.study.stopwatch import seconds_of
+from poolbench.study.timing import both_ways
 
 DEVICE = torch.device(sys.argv[2])
 TUNED, HELD_OUT = ((64, 64, 32, 32), (24, 40, 45, 37)) if DEVICE.type == "cpu" else ((256, 64, 96, 96), None)

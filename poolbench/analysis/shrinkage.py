@@ -21,6 +21,10 @@ _FEWEST_OPERATORS = 4
 """Candidates, and baselines too. With fewer, one unsteady operator is in too many of the comparisons."""
 
 
+def can_borrow(seeds: int, candidates: int, baselines: int) -> bool:
+    return seeds in _BORROWED_FREEDOM and min(candidates, baselines) >= _FEWEST_OPERATORS
+
+
 def moderate(estimates: Mapping[Labels, Estimate]) -> dict[Labels, Estimate]:
     """The moderated estimates of those of one setting's comparisons that can borrow."""
     variances = {pair: each.spread**2 for pair, each in estimates.items() if each.test == "paired" and each.spread}
@@ -31,8 +35,8 @@ def moderate(estimates: Mapping[Labels, Estimate]) -> dict[Labels, Estimate]:
     moderated = {}
     for (candidate, baseline), variance in variances.items():
         own, lenders = estimates[candidate, baseline], (by_candidate[candidate], by_baseline[baseline])
-        borrowed = _BORROWED_FREEDOM.get(int(own.count))
-        if borrowed and min(map(len, lenders)) >= _FEWEST_OPERATORS:
+        if can_borrow(int(own.count), len(by_baseline[baseline]), len(by_candidate[candidate])):
+            borrowed = _BORROWED_FREEDOM[int(own.count)]
             freedom = own.freedom + borrowed
             spread = math.sqrt((own.freedom * variance + borrowed * max(map(fmean, lenders))) / freedom)
             moderated[candidate, baseline] = replace(own, spread=spread, freedom=freedom)

@@ -41,8 +41,9 @@ def run(
     except Interrupted:
         raise typer.Exit(INTERRUPTED) from None
 
-    from poolbench.render import summary, terminal
+    from poolbench.render import names, summary, terminal
 
+    report = names.displayed(report)
     terminal.show(summary.plan_summary(report) if dry_run else summary.summary(report, brief=True))
     if written:
         progress.say(f"Wrote {written / 'report.json'} and {written / 'report.html'}")

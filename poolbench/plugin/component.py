@@ -22,6 +22,8 @@ class Component(Section):
 
     name: ClassVar[str]
     citation: ClassVar[str] = ""
+    bibtex: ClassVar[str] = ""
+    """For an operator: the entries that `report --format bibtex` gives. Without it, one is made from `citation`."""
 
     def params(self) -> dict[str, Any]:
         return self.model_dump(mode="json")

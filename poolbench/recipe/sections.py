@@ -239,6 +239,8 @@ class Study(Section):
     """A difference smaller than this, in the metric's units, does not matter."""
     plugins: tuple[Path, ...] = ()
     """Local plugin files."""
+    display_names: dict[str, Annotated[str, Field(min_length=1)]] = Field(default={})
+    """What tables and figures call a dataset, an architecture, an operator or a setting, as in `{npz: CIFAR-10}`."""
     execution: Execution = Execution()
 
     @property

@@ -25,6 +25,10 @@ def _table(table: Table) -> str:
     rows = [[escape(cell) for cell in row] for row in table.rows]
     if table.leader is not None:
         rows[table.leader] = [cell and f"**{cell}**" for cell in rows[table.leader]]
+    for row, column in table.bold:
+        rows[row][column] = f"**{rows[row][column]}**"
+    for (row, column), mark in table.marks.items():
+        rows[row][column] += f" ({escape(mark)})"
     aligns = ["left" if align == "l" else "right" for align in table.aligns]
     grid = tabulate(rows, [escape(header) for header in table.headers], "pipe", colalign=aligns, disable_numparse=True)
     return "\n\n".join([*([f"### {escape(table.title)}"] if table.title else []), grid, *map(escape, table.notes)])

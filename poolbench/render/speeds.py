@@ -18,9 +18,12 @@ def speed_table(found: dict[str, Any]) -> Table:
         if "seconds" in row
     ]
     untimed = [
-        f"{row['label']} {key}: {row[key]}" for row in found["operators"] for key in ("refused", "failed") if key in row
+        f"{row['label']} {key}: {row[key]}"
+        for row in found["operators"]
+        for key in ("refused", "failed", "unsteady")
+        if key in row
     ]
     windows = ", ".join(f"{key} {value}" for key, value in found["geometry"].items() if value)
-    method = f"Best time, forward and backward, uncompiled, float32, channels_last, one thread; {found['hardware']}."
+    method = f"Forward and backward, uncompiled, float32, channels_last, one thread; {found['hardware']}."
     headers = ["operator", "ms", "time / max", "peak MB", "memory / max"]
     return Table(f"{'×'.join(map(str, found['shape']))}, {windows}", headers, rows, "lrrrr", notes=[*untimed, method])

@@ -19,6 +19,10 @@ def spreadsheet(report: Report, sheet: Sheet) -> str:
     else:
         fields = ("setting", "label", "operator", "seed", "fold", "status", "error", "tested_epoch")
         rows = [{name: getattr(trial, name) for name in fields} | trial.metrics for trial in report.trials]
+    return csv_of(rows)
+
+
+def csv_of(rows: list[dict[str, Any]]) -> str:
     text = io.StringIO()
     writer = csv.DictWriter(text, dict.fromkeys(name for row in rows for name in row), lineterminator="\n")
     writer.writerow({name: _cell(name) for name in writer.fieldnames})

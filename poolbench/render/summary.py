@@ -1,12 +1,12 @@
 """What a report says, as sentences and tables."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from poolbench.analysis.entries import entry_names
 from poolbench.render.answer import answer
-from poolbench.render.blocks import Block, Headline, Table, counted, listed
+from poolbench.render.blocks import Aside, Block, Headline, Table, counted, listed
 from poolbench.render.data import data_of, data_tables
 from poolbench.render.pools import pool_tables
 from poolbench.results.metrics import METRICS, Metric, MetricName
@@ -16,6 +16,7 @@ Row = TypeVar("Row", Standing, Comparison, TrialRecord)
 
 MOST_IN_FULL = 8
 """With more settings than this, the terminal shows a line for each."""
+TESTS = {"paired": "paired t", "welch": "Welch's t", "nadeau-bengio": "Nadeau–Bengio corrected t"}
 _MOST_FAULTS = 10
 _DIFFERENCE = "difference [interval]"
 _ENDINGS: dict[StopReason, str] = {
@@ -43,7 +44,10 @@ def summary(report: Report, brief: bool = False) -> list[Block]:
     else:
         for tables in setting_tables(report, narrow=brief).values():
             blocks += tables
-    return [Headline(answer(report)), *blocks, *ranks(report), *faults(report), *footnotes(report)]
+    blocks += [*ranks(report), *faults(report)]
+    if brief:
+        return [Headline(answer(report)), *_method_line(report), *blocks, *_remarks(report), *_legend(report)]
+    return [Headline(answer(report)), *blocks, *footnotes(report)]
 
 
 def setting_tables(report: Report, narrow: bool = False) -> dict[str, list[Table]]:
@@ -188,29 +192,60 @@ def method(pairs: Sequence[Comparison], metric: MetricName, margin: float, also:
     tested, shown = [pair for pair in pairs if pair.interval], METRICS[metric]
     if not tested:
         return []
-    kinds = {"paired": "paired t", "welch": "Welch's t", "nadeau-bengio": "Nadeau–Bengio corrected t"}
-    tests = listed(sorted({kinds[pair.test] for pair in tested}))
+    tests = listed(sorted({TESTS[pair.test] for pair in tested}))
     text = (
         f"p and the 95% intervals are from the {tests} test, adjusted for"
         f" {listed([counted(len(tested), 'comparison'), *also])}."
         f" Equivalent means within ±{shown.show_margin(margin)}."
     )
-    if any(pair.needs_test_data for pair in tested):
-        text += " † Deciding needs more test data."
-    if any(pair.seeds_needed for pair in tested):
-        text += " A number in brackets: about how many seeds would decide."
-    return [text + " Lower is better." * (not shown.fraction)]
+    return [" ".join([text, *_brackets(tested)]) + " Lower is better." * (not shown.fraction)]
+
+
+def _brackets(pairs: Sequence[Comparison]) -> Iterator[str]:
+    if any(pair.needs_test_data for pair in pairs):
+        yield "† Deciding needs more test data."
+    if any(pair.seeds_needed for pair in pairs):
+        yield "A number in brackets: about how many seeds would decide."
+
+
+def allowances(report: Report) -> list[str]:
+    """What the intervals allow for, beside the size of the family."""
+    sampled = any(trial.sampling for trial in report.trials) and report.metric not in ("parameters", "seconds")
+    return ["repeated looks"] * bool(report.stopped) + ["the sampling of test images"] * sampled
 
 
 def footnotes(report: Report) -> list[str]:
-    sampled = any(trial.sampling for trial in report.trials) and report.metric not in ("parameters", "seconds")
-    also = ["repeated looks"] * bool(report.stopped) + ["the sampling of test images"] * sampled
-    costed = any(each.cost is not None for each in report.leaderboard)
-    cost = ["Cost is the operator's time alone, as a ratio to torch's max pooling."] * costed
-    explained = " ".join(method(report.comparisons, report.metric, report.margin, also) + cost)
+    explained = " ".join(
+        [*method(report.comparisons, report.metric, report.margin, allowances(report)), *_cost(report)]
+    )
+    return [*_remarks(report), *([explained] if explained else [])]
+
+
+def _method_line(report: Report) -> list[Aside]:
+    """Short enough for 80 columns. The page and the other formats give the method in full."""
+    if not (tested := [pair for pair in report.comparisons if pair.interval]):
+        return []
+    test = {"paired": "Paired t", "welch": "Welch's t", "nadeau-bengio": "Corrected t"}[tested[0].test]
+    margin = METRICS[report.metric].show_margin(report.margin)
+    return [Aside(f"{test} at 5%, adjusted for {counted(len(tested), 'comparison')}; equivalent is ±{margin}.")]
+
+
+def _legend(report: Report) -> list[Aside]:
+    lower = ["Lower is better."] * (not METRICS[report.metric].fraction)
+    return list(map(Aside, [*lower, *_brackets(report.comparisons), *_cost(report)]))
+
+
+def _cost(report: Report) -> Iterator[str]:
+    operators = [each for setting in report.settings for each in setting.operators]
+    if any(each.cost is not None for each in operators):
+        yield "Cost is the operator's time alone, as a ratio to torch's max pooling."
+    if any(each.cost is None and each.multiply_adds is not None for each in operators):
+        yield "A cost that was not steady is left out; the next run times it again."
+
+
+def _remarks(report: Report) -> list[str]:
     stated = {pair.note for pair in report.comparisons}
-    notes = [f"Note: {note}." for note in report.notes if note not in stated]
-    return [*notes, *_ending(report), *([explained] if explained else [])]
+    return [*(f"Note: {note}." for note in report.notes if note not in stated), *_ending(report)]
 
 
 def _ending(report: Report) -> list[str]:

@@ -44,6 +44,13 @@ class OperatorRecord(Record):
     """Shared by the variants of one swept entry."""
     cost: float | None = None
     """Time alone at the swapped sites, forward and backward, as a ratio to torch's max pooling."""
+    cost_spread: float | None = None
+    """How far the timings differed, as a share of the figure. Above 0.1, the figure and its spread are null."""
+    latency: float | None = None
+    """The whole network's seconds for one image, with ordinary PyTorch in float32, on one core or one GPU."""
+    latency_spread: float | None = None
+    multiply_adds: int | None = None
+    """In the whole network's convolutions and matrix products, for one image."""
     fast_paths: dict[str, str | None] = {}
     """For each fast path: null if it served in any of the operator's trials, or else why it did not."""
     learning_rate: float | None = None
@@ -185,6 +192,8 @@ class Report(Record):
     stopped: StopReason | None = None
     """What ended a study with `seeds: auto`. Null for a count or a list of seeds, which is one planned look."""
     notes: list[str] = []
+    citations: dict[str, str] = {}
+    """By name: each operator's source, as BibTeX or as a line of text."""
     settings: list[SettingRecord]
     trials: list[TrialRecord]
     """Those that are tested."""

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from poolbench.errors import InputError
 from poolbench.files import digest, replacing, write_text, writing
+from poolbench.render.names import displayed
 from poolbench.results import predictions
 from poolbench.results.report import Report
 from poolbench.results.store import Store
@@ -91,6 +92,6 @@ def _page(report: Report, text: str, store: Store) -> str:
     if not page or page.report != shown:
         from poolbench.render.html import html_page
 
-        page = _Page(report=shown, html=html_page(report))
+        page = _Page(report=shown, html=html_page(displayed(report)))
         store.put("pages", {key: page})
     return page.html

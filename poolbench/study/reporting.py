@@ -7,6 +7,8 @@ from functools import partial
 from typing import Any
 
 from poolbench.analysis.leaderboard import analyse
+from poolbench.plugin import Operator
+from poolbench.plugin.component import nested_values
 from poolbench.recipe.plan import Plan, Trial, Variant
 from poolbench.render.answer import answer
 from poolbench.results.outcome import Outcome
@@ -53,6 +55,7 @@ class Reporter:
             partial=not rounds.is_finished,
             stopped=rounds.stopped,
             notes=[*self.preflight.notes, *rounds.notes, *path_notes(self.preflight, outcomes)],
+            citations=_citations(plan),
             settings=[self._setting(name, own) for name, own in operators.items()],
             trials=self._tested(outcomes),
             tuning=self._tuning(outcomes),
@@ -126,7 +129,7 @@ class Reporter:
             params=self._params(entry.setting_name, variant),
             role=variant.role,
             sweep=entry.sweep,
-            cost=costs.get((entry.setting_name, variant.label)),
+            **costs.get((entry.setting_name, variant.label), {}),
             fast_paths=combined_paths(outcomes[trial] for trial in entry.trials.values() if trial in outcomes),
             learning_rate=variant.learning_rate,
             seeds=entry.seeds if self.plan.study.seeds == "auto" else None,
@@ -140,3 +143,8 @@ class Reporter:
             written = self.plan.written(operator)
             self._known_params[setting_name, variant] = {key: value for key, value in written.items() if key != "name"}
         return self._known_params[setting_name, variant]
+
+
+def _citations(plan: Plan) -> dict[str, str]:
+    used = (each for variant in plan.variants for each in nested_values(variant.operator) if isinstance(each, Operator))
+    return {each.name: text for each in used if (text := each.bibtex or each.citation)}

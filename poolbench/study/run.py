@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from poolbench.recipe.document import Document, read
+from poolbench.render.names import display_names, unused_names
 from poolbench.render.progress import Progress
 from poolbench.results.report import Report
 from poolbench.results.store import Store
@@ -55,6 +56,8 @@ def run_document(
     name, variation = str(document.values["name"]), document.overrides if document.file else document.values
     with closing(StudyStore(folder, progress.say, name, document.file, variation)) as store:
         report = _run_with_worker(document, out, store, options, progress)
+        for problem in unused_names([report], display_names(report)):
+            progress.say(f"{document.where(('display_names',))}: display_names: {problem}")
         written = out and write_report(report, out, store, progress.say)
         if not options.dry_run:  # a failed trial may go on from its checkpoint
             store.record(finished=not report.partial and all(trial.status != "failed" for trial in report.trials))

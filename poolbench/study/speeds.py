@@ -18,12 +18,14 @@ from poolbench.recipe.standalone import configure
 from poolbench.study.dispatch import Dispatcher
 from poolbench.study.machine import local_machine
 from poolbench.study.plugin_files import PluginFiles
+from poolbench.study.stopwatch import MOST_SPREAD
 from poolbench.study.timing import Speed, measure
 from poolbench.training.cohort import WorkerContext
 from poolbench.workers.pool import LocalPool
 from poolbench.workers.process import JobFailure
 
-_PATIENCE = 0.3
+_SECONDS = 0.3
+"""For each operator."""
 _MOST_VALUES = 2**30
 
 
@@ -55,9 +57,12 @@ def time_operators(
         for operator, found in dispatcher.results(
             operators, lambda each: dispatcher.job(partial(_time, each, geometry, shape))
         ):
-            if isinstance(found, Speed):
+            figures: dict[str, Any]
+            if isinstance(found, Speed) and found.spread > MOST_SPREAD:
+                figures = {"unsteady": f"its times spread over {found.spread:.0%}: try again on a quieter machine"}
+            elif isinstance(found, Speed):
                 figures = {
-                    "time_ratio": found.ratio,
+                    "time_ratio": found.seconds / found.max_seconds,
                     "memory_ratio": found.bytes / found.max_bytes,
                     **found.model_dump(),
                 }
@@ -70,6 +75,6 @@ def time_operators(
 
 def _time(operator: Operator, geometry: Geometry, shape: list[int], context: WorkerContext) -> Speed | str:
     try:
-        return measure(operator, geometry, shape, context.device, _PATIENCE, memory=True)
+        return measure(operator, geometry, shape, context, _SECONDS)
     except InputError as error:
         return str(error)

@@ -85,7 +85,7 @@ def run_study(
                 if not trainer.has_trained:
                     say(f"Nothing to train: {counted(len({*rounds.tested(), *rounds.tuning}), 'trial')} in the store")
                 trained = [trial for trial, outcome in runner.known(rounds.typical()).items() if outcome.status == "ok"]
-                costs = measure_costs(trained, preflight, keys, store, dispatcher, workers.machine.device)
+                costs = measure_costs(trained, preflight, keys, store, dispatcher, workers.machine)
         except KeyboardInterrupt:
             stack.close()
             raise Interrupted(reporter.report(costs)) from None

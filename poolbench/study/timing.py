@@ -1,71 +1,98 @@
 """Times an operator alone, forward and backward, beside torch's max pooling."""
 
 import math
-import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from pydantic import BaseModel
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from poolbench.fast.effects import DispatchWatcher
 from poolbench.fast.kernels.shortcut import add_kernels
 from poolbench.network.assembly import SwappedSite
 from poolbench.operators.torch_pooling import max_pool
 from poolbench.plugin import Geometry, Operator
+from poolbench.study.stopwatch import BLOCKS, Call, Figure, steady_figures
 from poolbench.training.cohort import WorkerContext
 
-_ROUNDS = 3
 _COST_VALUES = 2**21
+"""The most in a map that is timed for a report. A larger batch is cut down to it."""
 
 
 class Speed(BaseModel):
     seconds: float
     max_seconds: float
-    bytes: int = 0
-    max_bytes: int = 0
+    spread: float
+    bytes: int
+    max_bytes: int
 
-    @property
-    def ratio(self) -> float:
-        return self.seconds / self.max_seconds
+
+class Placed(NamedTuple):
+    """An operator in a network."""
+
+    operator: Operator
+    swaps: list[SwappedSite]
 
 
 def measure(
-    operator: Operator,
-    geometry: Geometry,
-    shape: Sequence[int],
-    device: torch.device,
-    patience: float,
-    memory: bool = False,
+    operator: Operator, geometry: Geometry, shape: Sequence[int], context: WorkerContext, seconds: float
 ) -> Speed:
-    """The best time of each over about `patience` seconds, taking turns so that both meet the same load."""
+    """Its time and memory beside max pooling's, over about this many `seconds`."""
     torch.set_num_threads(1)
+    x = _maps(shape, context.device)
+    calls = {"own": _pass(operator, geometry, x), "max": _pass(None, geometry, x)}
+    own, of_max = steady_figures(calls, context, seconds_each=seconds / len(calls) / BLOCKS).values()
+    return Speed(
+        seconds=own.value,
+        max_seconds=of_max.value,
+        spread=max(own.spread, of_max.spread),
+        bytes=_peak(calls["own"]),
+        max_bytes=_peak(calls["max"]),
+    )
+
+
+def relative_costs(placed: Mapping[str, Placed], batch_size: int, context: WorkerContext) -> dict[str, Figure]:
+    """Each operator's time over all its sites, as a ratio to max pooling's there. One that fails is left out."""
+    torch.set_num_threads(1)
+    maps: dict[tuple[int, ...], Tensor] = {}
+
+    def over_sites(operator: Operator | None, swaps: Sequence[SwappedSite]) -> Call:
+        passes = []
+        for swap in swaps:
+            if swap.before not in maps:
+                images = max(min(batch_size, _COST_VALUES // math.prod(swap.before)), 2)
+                maps[swap.before] = _maps((images, *swap.before), context.device)
+            passes.append(_pass(operator and operator.at_site(swap.site), swap.geometry, maps[swap.before]))
+        return lambda: [run() for run in passes]
+
+    calls, against = dict[str, Call](), dict[str, str]()
+    for key, (operator, all_swaps) in placed.items():
+        context.tick(0)
+        swaps = [swap for swap in all_swaps if operator.at_site(swap.site)]
+        reference = repr([(swap.geometry, swap.before) for swap in swaps])
+        with suppress(Exception):
+            if reference not in calls:
+                calls[reference] = over_sites(None, swaps)
+            calls[key], against[key] = over_sites(operator, swaps), reference
+    return steady_figures(calls, context, against) if against else {}
+
+
+def _maps(shape: Sequence[int], device: torch.device) -> Tensor:
     x = torch.randn(*shape, generator=torch.Generator().manual_seed(0)).tanh()
-    x = x.to(device, memory_format=torch.channels_last).requires_grad_()
-    module = add_kernels(operator.model_copy(deep=True).build(shape[1], geometry.on(*shape[2:])).to(device))
-    weights = [weight for weight in module.parameters() if weight.requires_grad]
-    passes = [both_ways(module, x, weights), both_ways(partial(max_pool, geometry=geometry), x, [])]
-    best, rounds, deadline = [math.inf, math.inf], 0, time.perf_counter() + patience
-    while rounds < _ROUNDS or time.perf_counter() < deadline:
-        best = [min(seconds, seconds_of(run, device)) for seconds, run in zip(best, passes, strict=True)]
-        rounds += 1
-    peaks = [_peak(run) if memory else 0 for run in passes]
-    return Speed(seconds=best[0], max_seconds=best[1], bytes=peaks[0], max_bytes=peaks[1])
+    return x.to(device, memory_format=torch.channels_last).requires_grad_()
 
 
-def cost(operator: Operator, swaps: Sequence[SwappedSite], batch_size: int, context: WorkerContext) -> Speed:
-    """Summed over a network's swapped sites."""
-    speeds = []
-    for swap in swaps:
-        images = max(min(batch_size, _COST_VALUES // math.prod(swap.before)), 2)
-        shape = images, *swap.before
-        if own := operator.at_site(swap.site):
-            speeds.append(measure(own, swap.geometry, shape, context.device, patience=0.02))
-    return Speed(seconds=sum(each.seconds for each in speeds), max_seconds=sum(each.max_seconds for each in speeds))
+def _pass(operator: Operator | None, geometry: Geometry, x: Tensor) -> Call:
+    """Forward and backward, through the operator or else through torch's max pooling."""
+    if not operator:
+        return both_ways(partial(max_pool, geometry=geometry), x, [])
+    module = add_kernels(operator.model_copy(deep=True).build(x.shape[1], geometry.on(*x.shape[2:])).to(x.device))
+    return both_ways(module, x, [weight for weight in module.parameters() if weight.requires_grad])
 
 
 class _Loss(torch.autograd.Function):
@@ -91,18 +118,6 @@ def both_ways(pool: Callable[[Tensor], Tensor], x: Tensor, weights: Sequence[Ten
     return run
 
 
-def seconds_of(run: Callable[[], object], device: torch.device) -> float:
-    def wait() -> None:
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-
-    wait()
-    start = time.perf_counter()
-    run()
-    wait()
-    return time.perf_counter() - start
-
-
 def _peak(run: Callable[[], object]) -> int:
     """The most bytes that the tensors made during `run` hold at one time."""
     allocations = _Allocations()
@@ -111,9 +126,9 @@ def _peak(run: Callable[[], object]) -> int:
     return allocations.peak
 
 
-class _Allocations(TorchDispatchMode):
+class _Allocations(DispatchWatcher):
     def __init__(self) -> None:
-        TorchDispatchMode.__init__(self)
+        DispatchWatcher.__init__(self)
         self.live: dict[int, int] = {}
         self.peak = 0
 

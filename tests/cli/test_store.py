@@ -38,7 +38,7 @@ def study(run, recipe, write, trained):
         small = {"baselines": ["max"], "seeds": 1, "training": {"epochs": 1}}
         run(write("study.yaml", json.dumps(recipe | small | changes)), store=store)
         gc.collect()  # which ends the run's lease on its data
-        return sum(len(cohort.entrants) for cohort in trained)
+        return sum(len(cohort.trials) for cohort in trained)
 
     return study
 
