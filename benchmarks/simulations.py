@@ -1,6 +1,8 @@
 """How often a family has a false verdict, in simulations that are chosen to be awkward.
 
-python benchmarks/simulations.py [FAMILIES]
+python benchmarks/simulations.py [NUMBER...]
+
+The numbers, from 0, pick scenarios. By default all are run.
 """
 
 import sys
@@ -8,11 +10,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 from resampling import MARGIN, Array, Family, false_verdicts
-from tabulate import tabulate
+from scipy.special import stdtrit
+
+from poolbench.analysis.looks import MOST_SEEDS, share_at
+from poolbench.analysis.statistics import ALPHA, FEWEST
 
 CAP = 30
 CHANCE = 0.1
 FIXED_SEEDS = (3, 5, 6, 12)
+FAMILIES, GROWN_FAMILIES = 2000, 400
+"""With a fixed number of seeds, and with the many looks of a growing number."""
 
 
 @dataclass
@@ -44,14 +51,16 @@ class Scenario:
 
 
 SCENARIOS = {
+    "equal operators, 1 × 1": Scenario(candidates=1, baselines=1),
     "equal operators, 1 × 4": Scenario(candidates=1),
     "equal operators, 4 × 4": Scenario(),
     "one candidate 3 times as unsteady": Scenario(spreads=[0.024] + [0.008] * 7),
-    "one candidate 10 times as unsteady": Scenario(spreads=[0.08] + [0.008] * 7),
+    "one candidate 7 times as unsteady": Scenario(spreads=[0.056] + [0.008] * 7),
+    "one candidate 20 times as unsteady": Scenario(spreads=[0.16] + [0.008] * 7),
     "a candidate and a baseline 3 times as unsteady": Scenario(spreads=[0.024] + [0.008] * 6 + [0.024]),
     "spreads that vary by a factor of 2": Scenario(spread_variation=0.7),
-    "an unsteady tie among clear differences": Scenario(
-        leads=[0, 0.1, 0.1, 0.1, 0, -0.1, -0.1, -0.1], spreads=[0.024] + [0.008] * 7
+    "three clear winners, and a tie 5 times as unsteady": Scenario(
+        leads=[0, 0.3, 0.3, 0.3, 0, 0, 0, 0], spreads=[0.04] + [0.008] * 7
     ),
     "every operator collapses in 5% of trials": Scenario(collapses=0.05),
     "one candidate collapses in 10% of trials": Scenario(collapses=[0.1] + [0] * 7),
@@ -62,21 +71,41 @@ SCENARIOS = {
 }
 
 
-def false_rates(scenario: Scenario, families: int) -> list[float]:
+def false_rates(scenario: Scenario) -> list[float]:
     """With each fixed number of seeds, with `seeds: auto`, and for someone who looks after every seed."""
-    random, wrong = np.random.default_rng(0), []
-    for _ in range(families):
+    random, fixed, grown = np.random.default_rng(0), [], []
+    for number in range(FAMILIES):
         family, truths = scenario.draw(random)
-        looks = [*map(family.look, FIXED_SEEDS), family.grow()[0]]
-        wrong.append([*(false_verdicts(look, truths, MARGIN) for look in looks), family.ever_wrong(truths)])
-    return list(np.mean(wrong, 0))
+        fixed.append([false_verdicts(family.look(seeds), truths, MARGIN) for seeds in FIXED_SEEDS])
+        if number < GROWN_FAMILIES:
+            grown.append([false_verdicts(family.grow()[0], truths, MARGIN), family.ever_wrong(truths)])
+    return [*np.mean(fixed, 0), *np.mean(grown, 0)]
+
+
+def endless_looking(studies: int = 20_000) -> float:
+    """How often one comparison of equal operators ever gets a verdict, if it is looked at after every possible seed."""
+    random, sums, squares, wrong = (
+        np.random.default_rng(0),
+        np.zeros(studies),
+        np.zeros(studies),
+        np.zeros(studies, bool),
+    )
+    for seeds in range(1, MOST_SEEDS + 1):
+        differences = random.normal(size=studies)
+        sums, squares = sums + differences, squares + differences**2
+        if seeds >= FEWEST:
+            t = sums / np.sqrt(seeds * (squares - sums**2 / seeds) / (seeds - 1))
+            wrong |= np.abs(t) > -stdtrit(seeds - 1, ALPHA * share_at(seeds) / 2)
+    return float(wrong.mean())
 
 
 def main() -> None:
-    families = int(sys.argv[1]) if len(sys.argv) > 1 else 1000
-    rows = [[name, *false_rates(scenario, families)] for name, scenario in SCENARIOS.items()]
-    headers = ["families with a false verdict", *(f"{seeds} seeds" for seeds in FIXED_SEEDS), "auto", "every seed"]
-    print(tabulate(rows, headers, "github", floatfmt=".1%"))
+    names = [list(SCENARIOS)[int(number)] for number in sys.argv[1:]] or list(SCENARIOS)
+    print("| Scenario |", *(f"{seeds} seeds |" for seeds in FIXED_SEEDS), "auto | every seed |")
+    for name in names:
+        print(f"| {name} |", *(f"{rate:.1%} |" for rate in false_rates(SCENARIOS[name])), flush=True)
+    if not sys.argv[1:]:
+        print(f"One comparison, looked at after every seed to {MOST_SEEDS:,}: {endless_looking():.1%}")
 
 
 if __name__ == "__main__":
