@@ -1,5 +1,6 @@
 """Gathers a report's trials by setting and operator, and finds the entry that stands for each sweep."""
 
+import json
 from collections import Counter, defaultdict
 from dataclasses import replace
 
@@ -22,6 +23,28 @@ def gather(report: Report) -> dict[str, list[Results]]:
             results = Results(setting, operator, trials[setting.name, operator.label], planned)
             sweeps[operator.role, operator.sweep or operator.label].append(results)
         gathered[setting.name] = [each for variants in sweeps.values() for each in _with_entry(variants, report.metric)]
+    return gathered
+
+
+def gather_tuning(report: Report) -> dict[str, list[Results]]:
+    """By the name of a setting: each variant and rate that was tried, with validation metrics in place of test ones.
+
+    The `sweep` of each is the label of the entry that it competed for.
+    """
+    searched = {(trial.setting, trial.entry) for trial in report.tuning}
+    folded = {setting.name for setting in report.settings if setting.folds}
+    # With k folds, each fold's winner is a tested trial.
+    winners = [(t, t.label) for t in report.trials if t.setting in folded and (t.setting, t.label) in searched]
+    trials = defaultdict(list)
+    for trial, entry in [*((trial, trial.entry) for trial in report.tuning), *winners]:
+        validated = trial.model_copy(update={"metrics": trial.validation})
+        trials[trial.setting, entry, json.dumps(trial.params), trial.learning_rate].append(validated)
+    entries = {(setting.name, each.label): (setting, each) for setting in report.settings for each in setting.operators}
+    gathered = defaultdict(list)
+    for (name, entry, _, rate), own in trials.items():
+        setting, operator = entries[name, entry]
+        variant = operator.model_copy(update={"params": own[0].params, "learning_rate": rate, "sweep": entry})
+        gathered[name].append(Results(setting, variant, own, len(own), entry=False))
     return gathered
 
 

@@ -52,7 +52,8 @@ def _finding(report: Report) -> str:
         scope = f"{len(pairs)} comparisons over {len(report.settings)} settings"
         return f"On {metric.title}, {name} is {listed(parts)} of its {scope}"
     verdicts = {verdict: [pair.baseline for pair in pairs if pair.verdict == verdict] for verdict in _PHRASES}
-    parts = [f"{_PHRASES[verdict]} {listed(labels)}" for verdict, labels in verdicts.items() if labels]
+    within = {"equivalent": f", to within {metric.show_margin(report.margin)}"}
+    parts = [f"{_PHRASES[each]} {listed(labels)}{within.get(each, '')}" for each, labels in verdicts.items() if labels]
     return f"On {metric.title}, {pairs[0].candidate} is {'; '.join(parts)}"
 
 

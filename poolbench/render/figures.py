@@ -53,6 +53,7 @@ class Figures:
     standings: Sequence[Standing]
     comparisons: Sequence[Comparison]
     metric: MetricName
+    tuning: Sequence[Results]
 
     def __post_init__(self) -> None:
         self._shown = METRICS[self.metric]
@@ -79,11 +80,14 @@ class Figures:
             cut = f" The first {_MOST_ROWS} of {len(pairs)}." * (len(pairs) > _MOST_ROWS)
             caption = f"Each entry's difference from each baseline, with its interval and a dot for each seed.{cut}"
             yield "differences", caption, self._differences(pairs[:_MOST_ROWS])
-        sweeps = defaultdict(list)
-        for each in self._by_label.values():
-            sweeps[each.operator.sweep].append(each)
-        for number, name in enumerate([name for name in sweeps if name and len(sweeps[name]) > 1][:_MOST_SWEEPS], 1):
-            yield f"sweep-{number}", *self._sweep(name, sweeps[name])
+        tried = [each for each in self.tuning if each.sound and each.operator.sweep in self._by_label]
+        if len({each.learning_rate for each in tried}) > 1:
+            caption = (
+                "Tuning: each entry's best variant at each learning rate, on validation data. A ring marks its rate."
+            )
+            yield "rates", caption, self._rates(tried)
+        for number, (name, variants) in enumerate(list(self._sweeps(tried).items())[:_MOST_SWEEPS], 1):
+            yield f"sweep-{number}", *self._sweep(name, variants)
         if all(trial.history for each in self.featured for trial in each.sound):
             yield (
                 "curves",
@@ -120,10 +124,39 @@ class Figures:
         )
         return figure
 
+    def _rates(self, tried: Sequence[Results]) -> Figure:
+        figure, (axes,) = _figure(2.8)
+        lines, best = [], max if self._shown.sign > 0 else min
+        for entry, colour in self._coloured():
+            scores = defaultdict(list)
+            for each in (each for each in tried if each.operator.sweep == entry.operator.label):
+                scores[each.learning_rate or 0].append((each.mean(self.metric) or 0) * self._shown.scale)
+            rates = sorted(scores)
+            lines += axes.plot(rates, [best(scores[rate]) for rate in rates], marker=".", color=colour)
+            if (rate := entry.learning_rate) in scores:
+                axes.plot(rate, best(scores[rate]), "o", color=colour, fillstyle="none", markersize=9)
+        rates = sorted({each.learning_rate or 0 for each in tried})
+        axes.set(xscale="log", xlabel="learning rate", ylabel=f"validation {self._shown.heading}")
+        axes.minorticks_off()
+        axes.set_xticks(rates, [f"{rate:g}" for rate in rates])
+        _legend(figure, lines, [each.operator.label for each in self.featured])
+        return figure
+
+    def _sweeps(self, tried: Sequence[Results]) -> dict[str, list[Results]]:
+        """The variants of each swept operator. Those that tuning tried are taken at the rate that it chose."""
+        at_chosen_rate = [
+            each for each in tried if each.learning_rate == self._by_label[each.operator.label].learning_rate
+        ]
+        sweeps = defaultdict(list)
+        for each in at_chosen_rate or self._by_label.values():
+            sweeps[self._by_label[each.operator.label].operator.sweep].append(each)
+        return {name: variants for name, variants in sweeps.items() if name and len(variants) > 1}
+
     def _sweep(self, name: str, variants: list[Results]) -> tuple[str, Figure]:
         params = [each.operator.params for each in variants]
         keys = [key for key in params[0] if len({str(own[key]) for own in params}) > 1]
         figure, (axes,) = _figure(2.8)
+        heading = "validation " * bool(self.tuning) + self._shown.heading
         samples = [np.array(list(each.sample(self.metric).values())) * self._shown.scale for each in variants]
         across: list[Any] = [own[keys[0]] for own in params]
         axes.set_xlabel(keys[0])
@@ -137,19 +170,22 @@ class Figures:
                 self._shown.digits,
             )
             axes.set_ylabel(", ".join(keys[1:]))
-            return f"{name}: mean {self._shown.heading} for each combination.", figure
+            return f"{name}: mean {heading} for each combination.", figure
         numeric = all(type(value) in (int, float) for value in across)
         order = np.argsort(across) if numeric else range(len(across))
         places = [across[index] if numeric else _short(str(across[index])) for index in order]
         means, spreads = [samples[index].mean() for index in order], [_spread(samples[index]) for index in order]
         lines: list[Any] = [axes.errorbar(places, means, spreads, marker="o", capsize=2, color="#333333")]
-        others = [(each, colour) for each, colour in self._coloured() if each.operator.sweep != name]
+        others = [
+            (each, colour) for each, colour in self._coloured() if each.operator.sweep != name and not self.tuning
+        ]
         for each, colour in others:
             level = (each.mean(self.metric) or 0) * self._shown.scale
             lines.append(axes.axhline(level, color=colour, linestyle="--", linewidth=1))
         _legend(figure, lines, [name, *(each.operator.label for each, _ in others)])
-        axes.set_ylabel(self._shown.heading)
-        return f"{name}: the mean and standard deviation at each value, beside the other entries' means.", figure
+        axes.set_ylabel(heading)
+        beside = ", beside the other entries' means" * bool(others)
+        return f"{name}: the mean and standard deviation at each value{beside}.", figure
 
     def _curves(self) -> Figure:
         figure, panels = _figure(2.7, columns=2)

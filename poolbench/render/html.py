@@ -10,7 +10,7 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from ruamel.yaml import YAML
 
-from poolbench.analysis.entries import gather
+from poolbench.analysis.entries import gather, gather_tuning
 from poolbench.analysis.samples import Results
 from poolbench.render import summary
 from poolbench.render.answer import answer
@@ -27,8 +27,9 @@ _MOST_CLASSES = 100
 
 def figures_by_setting(report: Report) -> Iterator[tuple[str, Figures]]:
     standings, comparisons = summary.by_setting(report.leaderboard), summary.by_setting(report.comparisons)
+    tuning = gather_tuning(report)
     for name, results in gather(report).items():
-        yield name, Figures(results, standings[name], comparisons[name], report.metric)
+        yield name, Figures(results, standings[name], comparisons[name], report.metric, tuning[name])
 
 
 def html_page(report: Report) -> str:

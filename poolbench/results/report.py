@@ -212,6 +212,8 @@ class Report(Record):
             if key in seen or key[:2] not in planned:
                 raise ValueError(f"the trial {key} is repeated, or is of no listed setting and operator")
             seen.add(key)
+        if stray := {(trial.setting, trial.entry) for trial in self.tuning} - planned:
+            raise ValueError(f"a tuning trial is for {min(stray)}, which is no listed setting and operator")
         return self
 
     def predictions(self) -> dict[int, Predictions]:

@@ -13,7 +13,10 @@ GOOD, BASE, WILD = [0.95, 0.961, 0.955, 0.95], [0.9, 0.91, 0.905, 0.901], [0.99,
 @pytest.mark.parametrize(
     ("results", "expected"),
     [
-        ({"new": GOOD, "max": BASE, "avg": GOOD}, "On accuracy, new is better than max; equivalent to avg."),
+        (
+            {"new": GOOD, "max": BASE, "avg": GOOD},
+            "On accuracy, new is better than max; equivalent to avg, to within 0.5 points.",
+        ),
         ({"new": GOOD, "other": WILD, "max": BASE}, "On accuracy, new is better than every baseline."),
         (
             {"new": BASE, "other": BASE, "max": GOOD},

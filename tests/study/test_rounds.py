@@ -40,7 +40,7 @@ def test_a_study_ends_once_all_is_decided(run, auto, scripted):
     scripted(by_operator)
     report = run(auto | {"margin": 0.05})
     assert (report.stopped, len(report.trials)) == ("decided", 12)
-    assert report.answer == "On accuracy, alpha is better than avg; equivalent to max."
+    assert report.answer == "On accuracy, alpha is better than avg; equivalent to max, to within 5 points."
 
 
 def test_answered_drops_a_candidate_that_cannot_beat_every_baseline(run, auto, scripted):

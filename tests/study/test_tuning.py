@@ -7,6 +7,7 @@ import pytest
 
 from poolbench import InputError
 from poolbench.analysis.gates import against_baselines, against_older
+from poolbench.render.html import figures_by_setting
 from poolbench.results.outcome import Outcome
 
 SWEEP = [{"name": "alpha", "alpha": [0.25, 0.75]}]
@@ -137,3 +138,12 @@ def test_a_tuned_trial_is_the_trial_that_a_recipe_with_its_rate_trains(run, reci
     trained.clear()
     plain = run(study | {"tune": None, "training": {"epochs": 2, "learning_rate": 0.003}})
     assert (plain.trials, trained) == (tuned.trials, [])
+
+
+@pytest.mark.parametrize("split", [{}, {"folds": 2}])
+def test_the_page_draws_what_tuning_tried(run, recipe, scripted, split):
+    scripted(peaking_at(defaultdict(lambda: 0.003)))
+    ((_, figures),) = figures_by_setting(run(recipe | {"operators": SWEEP, "tune": "auto", "split": split}))
+    drawn = {each.name: each.content.decode() for each in figures.draw("svg")}
+    assert list(drawn) == ["differences", "rates", "sweep-1"]
+    assert ("0.0032" in drawn["rates"], "validation accuracy" in drawn["sweep-1"]) == (True, True)
