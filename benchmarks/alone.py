@@ -51,11 +51,12 @@ def top_k() -> Iterator[list[object]]:
         torch.compiler.reset()
         rival = torch.compile(plain, dynamic=False) if x.is_cpu else plain
         copy = partial(torch.empty_like(x).copy_, x.detach())
-        own, slow, peak, copying = fastest([*(both_ways(pool, x, []) for pool in (ours, rival, formulas.max)), copy])
+        pools = ours, torch.compile(ours, dynamic=False), rival, formulas.max
+        own, compiled, slow, peak, copying = fastest([*(both_ways(pool, x, []) for pool in pools), copy])
         # Both passes must at least move the map and the pooled map once each; a copy moves the map twice.
         share = (1 + 1 / size**2) * copying / own
         title = "×".join(map(str, shape)) + ", held out" * (shape == HELD_OUT)
-        yield [name, title, size, own * 1e3, slow / own, own / peak, f"{share:.0%}"]
+        yield [name, title, size, own * 1e3, slow / own, slow / compiled, own / peak, f"{share:.0%}"]
 
 
 def operators() -> Iterator[list[object]]:
@@ -84,7 +85,10 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     if sys.argv[1] == "top-k":
         rival = "compiled " * (DEVICE.type == "cpu") + "unfold + topk"
-        rows, headers = top_k(), ["operator", "map", "window", "ms", f"× faster than {rival}", "× max", "bandwidth"]
+        rows, headers = (
+            top_k(),
+            ["operator", "map", "window", "ms", f"× faster than {rival}", "when compiled", "× max", "bandwidth"],
+        )
     else:
         rows, headers = operators(), ["operator", *(f"{c}: {each}" for c in CASES for each in ("faster", "× max"))]
     print(tabulate(list(rows), headers, "github", floatfmt=".1f"), end="\n\n")

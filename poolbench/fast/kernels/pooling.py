@@ -81,24 +81,39 @@ class KernelPlan(NamedTuple):
     """For each share of the channels, a formula for each pair of runs."""
 
 
+def _pool_with_derivatives(
+    x: Tensor, plan: KernelPlan, tables: Sequence[Tensor], needs_grad: bool
+) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """The pooled map, and its derivatives by each window's values and by each table. Those are empty if not needed."""
+    (down, across), (images, channels, _, _), source = plan.axes, x.shape, _channels_last(x)
+    y = _map(x, images, channels, down.windows, across.windows)
+    grads = x.new_empty(images, down.windows if needs_grad else 0, down.size, across.windows, across.size, channels)
+    regions = list(itertools.product(down.numbered_runs(), across.numbered_runs()))
+    target, weight_grads, start = y.permute(0, 2, 3, 1), [], 0
+    for table, formulas in zip(tables, plan.formulas, strict=True):
+        count, width = table.shape
+        weight_grads.append(
+            table.new_empty(images, count if needs_grad and table.requires_grad else 0, *y.shape[2:], width)
+        )
+        own = [each.narrow(-1, start, width) if width < channels else each for each in (source, target, grads)]
+        tensors = own[0], table.expand(images, -1, -1), *own[1:], weight_grads[-1]
+        for formula, region in zip(formulas, regions, strict=True):
+            launch(_forward, (region[0][1].windows, region[1][1].windows), tensors, formula, region)
+        start += width
+    return y, grads, weight_grads
+
+
+def _gather_gradient(shape: torch.Size, dy: Tensor, grads: Tensor, axes: Axes) -> Tensor:
+    dx = _map(dy, *shape)
+    rows, columns = (-(-(extent + a.padding) // a.stride) for extent, a in zip(shape[2:], axes, strict=True))
+    launch(_backward, (rows, columns), (dx.permute(0, 2, 3, 1), _channels_last(dy), grads), axes)
+    return dx
+
+
 class _Pool(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, plan: KernelPlan, needs_grad: bool, x: Tensor, *tables: Tensor) -> Tensor:
-        (down, across), (images, channels, _, _), source = plan.axes, x.shape, _channels_last(x)
-        y = _map(x, images, channels, down.windows, across.windows)
-        grads = x.new_empty(images, down.windows if needs_grad else 0, down.size, across.windows, across.size, channels)
-        regions = list(itertools.product(down.numbered_runs(), across.numbered_runs()))
-        target, weight_grads, start = y.permute(0, 2, 3, 1), [], 0
-        for table, formulas in zip(tables, plan.formulas, strict=True):
-            count, width = table.shape
-            weight_grads.append(
-                table.new_empty(images, count if needs_grad and table.requires_grad else 0, *y.shape[2:], width)
-            )
-            own = [each.narrow(-1, start, width) if width < channels else each for each in (source, target, grads)]
-            tensors = own[0], table.expand(images, -1, -1), *own[1:], weight_grads[-1]
-            for formula, region in zip(formulas, regions, strict=True):
-                launch(_forward, (region[0][1].windows, region[1][1].windows), tensors, formula, region)
-            start += width
+        y, grads, weight_grads = _pool_with_derivatives(x, plan, tables, needs_grad)
         context.save_for_backward(grads, *weight_grads)
         context.shape, context.axes = x.shape, plan.axes
         return y
@@ -106,10 +121,8 @@ class _Pool(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (grads, *weight_grads), axes = context.saved_tensors, context.axes
-        dx, dy = _map(dy, *context.shape), _channels_last(dy)
-        rows, columns = (-(-(extent + a.padding) // a.stride) for extent, a in zip(dx.shape[2:], axes, strict=True))
-        launch(_backward, (rows, columns), (dx.permute(0, 2, 3, 1), dy, grads), axes)
+        grads, *weight_grads = context.saved_tensors
+        dx, dy = _gather_gradient(context.shape, dy, grads, context.axes), dy.permute(0, 2, 3, 1)
         pairs = zip(weight_grads, dy.split([each.shape[-1] for each in weight_grads], 3), strict=True)
         return None, None, dx, *((own * dy[:, None]).sum((0, 2, 3)) if own.numel() else None for own, dy in pairs)
 
@@ -119,3 +132,9 @@ def pool(x: Tensor, plan: KernelPlan, tables: Sequence[Tensor]) -> Tensor:
     needs_grad = torch.is_grad_enabled() and any(each.requires_grad for each in (x, *tables))
     y: Tensor = _Pool.apply(plan, needs_grad, x, *tables)
     return y
+
+
+def map_gradient(x: Tensor, dy: Tensor, plan: KernelPlan, tables: Sequence[Tensor]) -> Tensor:
+    """The gradient of `x` for the gradient `dy` of `pool`, outside autograd. It takes the forward pass once more."""
+    grads = _pool_with_derivatives(x, plan, tables, needs_grad=True)[1]
+    return _gather_gradient(x.shape, dy, grads, plan.axes)

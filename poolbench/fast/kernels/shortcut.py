@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from poolbench.fast.effects import Untraceable, keeps_state
+from poolbench.fast.kernels.custom_ops import describe_pool, rank_pool
 from poolbench.fast.kernels.launching import KernelError
 from poolbench.fast.kernels.planning import (
     is_users_code,
@@ -31,12 +32,14 @@ def add_kernels(model: nn.Module, checks_itself: bool = True) -> nn.Module:
     """Give a shortcut to each window reduction in `model`. In a study the audit checks them instead."""
     for module in model.modules():
         if is_window_reduction(module):
-            module.shortcut = KernelShortcut(checks_itself)
+            module.shortcut = KernelShortcut(checks_itself, describe_pool(module) if type(module) is RankPool else None)
     return model
 
 
 class KernelShortcut:
-    def __init__(self, checks_itself: bool) -> None:
+    def __init__(self, checks_itself: bool, description: str | None = None) -> None:
+        """With a `RankPool`'s description, its kernels also serve under `torch.compile`."""
+        self._description = description
         self.refusal: str | None = "it has not pooled yet"
         """None while a kernel serves, or else why none does."""
         self._checks_itself, self._is_given_up = checks_itself, False
@@ -45,14 +48,17 @@ class KernelShortcut:
         self._traced_state: Snapshot | None = None
         self._rank_pools: RankPools | None = None
 
-    def __reduce__(self) -> tuple[type, tuple[bool]]:
+    def __reduce__(self) -> tuple[type, tuple[bool, str | None]]:
         """A copy of the module builds its kernels again."""
-        return KernelShortcut, (self._checks_itself,)
+        return KernelShortcut, (self._checks_itself, self._description)
 
     def __call__(self, module: WindowPool, x: Tensor) -> Tensor:
         return self.run(module, x)
 
     def run(self, module: WindowPool, x: Tensor) -> Tensor:
+        if self._description and torch.compiler.is_compiling() and not torch.compiler.is_exporting() and x.dim() == 4:
+            pooled_by_operator: Tensor = rank_pool(x, self._description)
+            return pooled_by_operator.contiguous() if x.is_contiguous() else pooled_by_operator
         if torch.compiler.is_compiling() or self._is_given_up:
             return module.pool(x)
         if reason := unsuited_map(x):
