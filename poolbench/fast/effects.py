@@ -4,6 +4,7 @@ Outside torch, only functions that are known to do nothing but compute are allow
 `network.python_state`.
 """
 
+import cProfile
 import gc
 import sys
 from collections.abc import Iterator
@@ -75,13 +76,16 @@ def watching_calls() -> Iterator[list[str]]:
         if effect := _effect(str(module), name):
             found.append(f"it {effect}")
 
-    profiler, collects = sys.getprofile(), gc.isenabled()
+    profiler: object = sys.getprofile()
+    collects = gc.isenabled()
     gc.disable()  # a finaliser would look like a call by whichever code it interrupts
     sys.setprofile(note)
     try:
         yield found
     finally:
-        sys.setprofile(profiler)
+        sys.setprofile(profiler if callable(profiler) else None)
+        if isinstance(profiler, cProfile.Profile):  # it cannot be put back as a function
+            profiler.enable()
         if collects:
             gc.enable()
 

@@ -70,9 +70,8 @@ def examine(spec: NetworkSpec, for_gpu: bool) -> Eligibility:
             dict.fromkeys(PATHS, f"every copy of it has the same {shared_tensor}"), has_shared_state=True
         )
     caches = set(warmed.changed_since(untouched))
-    if own := [path for path in used.changed_since(fresh) if path not in caches] or _snapshot(trial).changed_since(
-        used
-    ):
+    first_changes = [path for path in used.changed_since(fresh) if path not in caches]
+    if own := first_changes or _snapshot(trial).changed_since(used):
         return Eligibility(dict.fromkeys(PATHS, keeps_state(own)))
     if isinstance(front := _front(trial), FrontInfo):
         return Eligibility({}, front=front)

@@ -5,8 +5,7 @@ from typing import Any
 from pydantic import Field, field_serializer, field_validator
 from torch import nn
 
-from poolbench.plugin import Geometry, InputError, Operator
-from poolbench.plugin.architecture import HEAD, is_head
+from poolbench.plugin import HEAD, Geometry, InputError, Operator, is_head
 
 
 class PerSite(Operator):

@@ -7,8 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, JsonValue
 from torch import Tensor, nn
 
-from poolbench.plugin import Geometry, InputError, Operator, Source
-from poolbench.plugin.component import Section
+from poolbench.plugin import Geometry, InputError, Operator, Section, Source
 
 Fact = Literal["channels", "size", "stride", "padding", "ceil_mode", "output_size"]
 

@@ -1,7 +1,8 @@
 """Everything that a plugin's author imports."""
 
 from poolbench.errors import InputError, suggestion
-from poolbench.plugin.architecture import Architecture, Site
+from poolbench.plugin.architecture import HEAD, Architecture, Site, is_head
+from poolbench.plugin.component import Section
 from poolbench.plugin.dataset import Data, Dataset, Part, data_home
 from poolbench.plugin.geometry import Geometry, WindowRun
 from poolbench.plugin.hooks import API_VERSION, hookimpl
@@ -12,6 +13,7 @@ from poolbench.plugin.window_pool import WindowPool, at_least_float32
 
 __all__ = [
     "API_VERSION",
+    "HEAD",
     "Architecture",
     "Data",
     "Dataset",
@@ -21,6 +23,7 @@ __all__ = [
     "Operator",
     "Part",
     "PretrainedArchitecture",
+    "Section",
     "Site",
     "Source",
     "WindowOperator",
@@ -30,5 +33,6 @@ __all__ = [
     "data_home",
     "download_failure",
     "hookimpl",
+    "is_head",
     "suggestion",
 ]

@@ -1,9 +1,12 @@
 import json
+import re
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
+import poolbench
 from poolbench import InputError, create_operator
 from poolbench.plugin.registry import Registry
 
@@ -79,3 +82,11 @@ def test_a_name_claimed_twice_is_an_error_that_names_both_packages(install):
     with pytest.raises(InputError, match=r"claimed by both (one and two|two and one)"):
         create_operator("range")
     assert Registry().find("operator", "max").origin.name == "poolbench"
+
+
+def test_built_in_operators_and_architectures_import_only_what_a_plugin_can():
+    for package in ("operators", "architectures"):
+        files = list(Path(poolbench.__file__).with_name(package).glob("*.py"))
+        imports = [re.findall(r"(?:from|import) (poolbench\S*)", file.read_text(encoding="utf-8")) for file in files]
+        outside = {name for names in imports for name in names if not name.startswith(f"poolbench.{package}")}
+        assert outside == {"poolbench.plugin"}

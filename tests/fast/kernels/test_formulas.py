@@ -1,6 +1,7 @@
 """Traced reductions against the same code run by torch."""
 
 import copy
+import cProfile
 import itertools
 import math
 import random
@@ -215,3 +216,24 @@ def test_the_mode_of_the_first_call_does_not_stick(first):
     with first():
         fast = checkpoint(pool, x, use_reentrant=False)
     assert_same(fast if fast.requires_grad else pool(x), pool.pool(x), [x, pool.logit])
+
+
+def test_a_kernel_is_built_under_a_profiler():
+    pool, x = pool_of(lambda w: w.mean(-1)), coarse(2, 5, 4, 4)
+    with cProfile.Profile():
+        torch.testing.assert_close(pool(x), F.avg_pool2d(x, 2))
+    assert pool.shortcut.refusal is None
+
+
+@pytest.mark.parametrize(
+    ("reduction", "value"),
+    [
+        (lambda w: (10 * w.double()).exp().mean(-1).log().div(10).to(w.dtype), 9.0),
+        (lambda w: (F.softplus(4 * w) * w).sum(-1) / F.softplus(4 * w).sum(-1), -5.0),
+        (lambda w: w.abs().log1p().mean(-1), 1e-12),
+    ],
+)
+def test_a_reduction_keeps_its_precision_on_inputs_unlike_its_first(reduction, value):
+    pool = pool_of(reduction)
+    pool(coarse(2, 5, 4, 4).float())
+    assert pool(torch.full((2, 5, 4, 4), value)).flatten().tolist() == pytest.approx([value] * 40, rel=1e-5, abs=0)
