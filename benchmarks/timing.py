@@ -27,6 +27,16 @@ class Timing(NamedTuple):
     """The script ran a sample, and the time of its trials was scaled up."""
 
 
+def run_cold(
+    command: list[str], folder: Path, limit: float | None = None, compiler: bool = True
+) -> tuple[bytes, float]:
+    """The output and the seconds of a Python command whose caches are all in `folder`."""
+    cold = os.environ | dict.fromkeys(CACHES, str(folder)) | ({} if compiler else {"CXX": "absent", "CC": "absent"})
+    start = time.perf_counter()
+    output = subprocess.check_output([sys.executable, *command], cwd=folder, env=cold, timeout=limit)
+    return output, time.perf_counter() - start
+
+
 def time_way(way: str, whole: Study, limit: float | None = None) -> Timing:
     study = sample(whole, way)
     with tempfile.TemporaryDirectory() as name:
@@ -36,10 +46,7 @@ def time_way(way: str, whole: Study, limit: float | None = None) -> Timing:
         command = [str(HERE / f"{script}.py"), json.dumps(asdict(study)), str(data), mode]
         if way == "poolbench":
             command = ["-m", "poolbench", "run", "recipe.yaml", "--out", "out", "--device", study.device]
-        cold = os.environ | dict.fromkeys(CACHES, name) | ({} if study.compiler else {"CXX": "absent", "CC": "absent"})
-        start = time.perf_counter()
-        output = subprocess.check_output([sys.executable, *command], cwd=folder, env=cold, timeout=limit)
-        seconds = time.perf_counter() - start
+        output, seconds = run_cold(command, folder, limit, study.compiler)
         if way == "poolbench":
             trials = json.loads((folder / "out" / "report.json").read_bytes())["trials"]
             return Timing(seconds, statistics.mean(trial["metrics"]["accuracy"] for trial in trials))

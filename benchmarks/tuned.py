@@ -13,8 +13,9 @@ import multiprocessing
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -129,6 +130,11 @@ def replaying(step: Callable[[Tensor], None], example: Tensor) -> Callable[[Tens
 
 
 def trial(choice: Choice, seed: int) -> float:
+    return scores(choice, seed, 0.001)[1]
+
+
+def scores(choice: Choice, seed: int, rate: float) -> tuple[float, float]:
+    """A trial's best validation accuracy, and its test accuracy at that epoch."""
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     torch.manual_seed(seed)
@@ -136,7 +142,7 @@ def trial(choice: Choice, seed: int) -> float:
     held, train = torch.randperm(len(labels), device=STUDY.device).tensor_split([round(VALIDATION * len(labels))])
     model = network(STUDY, images.shape[1:], partial(Pool, choice), Tanh)
     model = model.to(memory_format=torch.channels_last).to(STUDY.device).train()
-    optimizer = torch.optim.Adam(model.parameters(), fused=True, capturable=images.is_cuda)
+    optimizer = torch.optim.Adam(model.parameters(), rate, fused=True, capturable=images.is_cuda)
 
     def step(batch: Tensor, loss: Callable[..., Tensor] = loss) -> None:
         x = images[batch].permute(0, 3, 1, 2)
@@ -157,19 +163,25 @@ def trial(choice: Choice, seed: int) -> float:
         if (score := accuracy(model, images[held], labels[held])) > best:
             best, weights = score, copy.deepcopy(model.state_dict())
     model.load_state_dict(weights)
-    return accuracy(model, *resident("test"))
+    return best, accuracy(model, *resident("test"))
+
+
+def in_processes(call: Callable[..., Any], trials: Sequence[Sequence[Any]], together: int) -> tuple[list[Any], float]:
+    """The results of a process for each core, and the seconds that they took."""
+    os.environ.update(MALLOC_TRIM_THRESHOLD_=str(2**31), MALLOC_MMAP_THRESHOLD_=str(2**30), OMP_NUM_THREADS="1")
+    os.environ.update(GLIBC_TUNABLES="glibc.malloc.hugetlb=1")
+    with multiprocessing.get_context("spawn").Pool(len(os.sched_getaffinity(0))) as processes:
+        start = time.perf_counter()
+        return processes.starmap(call, trials, chunksize=together), time.perf_counter() - start
 
 
 if __name__ == "__main__":
-    os.environ.update(MALLOC_TRIM_THRESHOLD_=str(2**31), MALLOC_MMAP_THRESHOLD_=str(2**30), OMP_NUM_THREADS="1")
-    os.environ.update(GLIBC_TUNABLES="glibc.malloc.hugetlb=1")
     trials = [(choice, seed) for choice in STUDY.operators for seed in range(STUDY.seeds)]
     if STUDY.device == "cuda":
         trial(*trials[0])  # keeps CUDA's start out of the seconds that are scaled up
-        start, scores = time.perf_counter(), [trial(*each) for each in trials]
+        start = time.perf_counter()
+        accuracies, seconds = [trial(*each) for each in trials], time.perf_counter() - start
     else:
         # Consecutive trials share an operator, so a process compiles only the operators that it trains.
-        together = STUDY.seeds if sys.argv[3] == "compiled" else 1
-        with multiprocessing.get_context("spawn").Pool(len(os.sched_getaffinity(0))) as processes:
-            start, scores = time.perf_counter(), processes.starmap(trial, trials, chunksize=together)
-    print(json.dumps({"accuracies": scores, "seconds": time.perf_counter() - start}))
+        accuracies, seconds = in_processes(trial, trials, STUDY.seeds if sys.argv[3] == "compiled" else 1)
+    print(json.dumps({"accuracies": accuracies, "seconds": seconds}))
