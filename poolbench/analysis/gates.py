@@ -61,6 +61,8 @@ def against_older(
     checks = [*_completeness(newer), *_completeness(older, " in the older report"), *missing]
     comparisons = judge(pairs, newer.metric, newer.margin, sequential=bool(older.stopped or newer.stopped))
     for (after, before), pair in zip(pairs, comparisons, strict=True):
+        if pair.verdict == "nothing-learned" and not after.learning.bars_verdict(newer.metric):
+            pair.note = f"in the older report, {pair.note}"
         # Only a loss matters here, so an operator whose results are as they were needs no test.
         unchanged = require != "better" and _is_unchanged(after, before, newer.metric)
         outcome = (True, UNCHANGED) if unchanged else _meets(pair, require or "not-worse", newer.margin)

@@ -102,10 +102,13 @@ class Progress:
 
 def round_summary(seeds: int, comparisons: Sequence[Comparison], still_open: Sequence[Comparison]) -> str:
     """What a look has decided, and what is worth more seeds."""
-    verdicts = Counter(pair.verdict for pair in comparisons if pair.verdict in ("better", "worse", "equivalent"))
-    text = f"After {counted(seeds, 'seed')}: {verdicts.total()} of {counted(len(comparisons), 'comparison')} decided"
-    if verdicts:
-        text += f" ({', '.join(f'{count} {verdict}' for verdict, count in verdicts.items())})"
+    decided = [pair for pair in comparisons if pair.verdict in ("better", "worse", "equivalent")]
+    text = f"After {counted(seeds, 'seed')}: {len(decided)} of {counted(len(comparisons), 'comparison')} decided"
+    findings = [f"{pair.candidate} vs {pair.baseline}: {pair.verdict}" for pair in decided]
+    if len(decided) > _MOST_NAMED or len({pair.setting for pair in comparisons}) > 1:
+        findings = [f"{count} {verdict}" for verdict, count in Counter(pair.verdict for pair in decided).items()]
+    if findings:
+        text += f" ({', '.join(findings)})"
     if short_of_data := sum(pair.needs_test_data for pair in comparisons):
         text += f"; {short_of_data} would need more test data"
     names = list(dict.fromkeys(f"{pair.candidate} vs {pair.baseline}" for pair in still_open))

@@ -212,6 +212,11 @@ class Report(Record):
             if key in seen or key[:2] not in planned:
                 raise ValueError(f"the trial {key} is repeated, or is of no listed setting and operator")
             seen.add(key)
+        sides: dict[str, int] = {}
+        for trial in (trial for trial in self.trials if trial.confusion):
+            side = sides.setdefault(trial.setting, len(trial.confusion))
+            if {len(trial.confusion), *map(len, trial.confusion)} != {side}:
+                raise ValueError(f"a confusion matrix of {trial.label} is not {side}×{side}")
         if stray := {(trial.setting, trial.entry) for trial in self.tuning} - planned:
             raise ValueError(f"a tuning trial is for {min(stray)}, which is no listed setting and operator")
         return self

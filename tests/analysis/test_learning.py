@@ -48,6 +48,11 @@ def test_still_learning_nothing_is_not_a_pass(with_confusions):
     assert not against_older(report, report, None, None, None).passed
 
 
+def test_a_reference_that_learned_nothing_is_named_as_the_cause(with_confusions):
+    ruling = against_older(with_confusions([ONE_CLASS] * 4), with_confusions([LEARNED] * 4), "better", None, None)
+    assert ruling.comparisons[0].note.startswith("in the older report, new learned nothing")
+
+
 @pytest.mark.parametrize("confusions", [[WEIGHTED] * 4, [LEARNED, LEARNED, LEARNED, ONE_CLASS]])
 def test_class_weights_or_a_rare_collapse_still_get_a_verdict(with_confusions, confusions):
     assert with_confusions(confusions).comparisons[0].verdict == "better"

@@ -57,6 +57,7 @@ def test_a_format_1_store_opens_whole():
         (lambda report: json.dumps(report | {"format": 3}), "has format 3"),
         (lambda report: json.dumps(report)[:500], "cut off"),
         (lambda report: json.dumps(report | {"trials": report["trials"] * 2}), "is repeated"),
+        (lambda report: json.dumps(report).replace('"confusion": [[', '"confusion": [[1, ', 1), "is not 2×2"),
         (lambda report: "[]", "not a poolbench report"),
     ],
 )

@@ -33,7 +33,7 @@ def test_seeds_go_only_to_operators_with_an_open_comparison(run, auto, scripted,
     assert (seeds_of(report), report.stopped, report.ok) == ({"alpha": 10, "max": 10, "avg": 4}, "max_seeds", True)
     assert [(pair.verdict, pair.seeds) for pair in report.comparisons] == [("inconclusive", 10), ("better", 4)]
     assert "max_seeds: 10" in report.answer
-    assert "After 6 seeds: 1 of 2 comparisons decided (1 better); 1 open: alpha vs max" in capsys.readouterr().err
+    assert "1 of 2 comparisons decided (alpha vs avg: better); 1 open: alpha vs max" in capsys.readouterr().err
 
 
 def test_a_study_ends_once_all_is_decided(run, auto, scripted):
