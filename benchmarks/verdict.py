@@ -23,7 +23,7 @@ from timing import HERE, run_cold
 
 import poolbench
 
-CAP, CHOOSING_SEEDS, RATES = 30, 3, (0.0003, 0.001, 0.003)
+CAP, CHOOSING_SEEDS, RATES = 30, 2, (0.0003, 0.001, 0.003)
 BASELINES = (("max", 0), ("avg", 0), ("avg-topk", 2), ("t-max-avg", 2))
 ALPHAS = (0.1, 0.3, 0.5)
 STUDY = Study(operators=(*BASELINES, *(("alpha", alpha) for alpha in ALPHAS)), images=20_000)
@@ -70,9 +70,7 @@ def time_script(data: Path, mode: str) -> float:
     results, seconds = run_script(list(itertools.product(STUDY.operators, [0], RATES)), data, mode)
     shortest = [min(results[choice, 0, rate][2] for rate in RATES) for choice in STUDY.operators]
     whole = seconds + sum(shortest) * len(RATES) * (CAP - 1) / len(os.sched_getaffinity(0))
-    print(
-        f"tuned script, {mode}: about {whole:.0f} s for {len(results) * CAP} trials; {len(results)} took {seconds:.0f} s"
-    )
+    print(f"script, {mode}: about {whole:.0f} s for {len(results) * CAP} trials; {len(results)} took {seconds:.0f} s")
     return whole
 
 

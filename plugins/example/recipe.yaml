@@ -3,5 +3,5 @@ dataset: specks
 architecture: tiny-cnn
 operators: [mean-spread]
 baselines: [max, avg]
-seeds: 4
+stopping: {max_seeds: 6}
 training: {epochs: 8, learning_rate: 0.01}

@@ -51,8 +51,10 @@ def _operators(report: Report) -> Iterator[str | Cited]:
 def _parameters(report: Report, name: str, shown: str) -> str:
     """What `shown` leaves unsaid: numbers such as K, T-Max-Avg's condition, and all the values that a sweep tried."""
     values: dict[str, dict[str, None]] = defaultdict(dict)
-    for each in (each for setting in report.settings for each in setting.operators):
-        for key, value in each.params.items() if name == (each.sweep or each.label) else ():
+    operators = [each for setting in report.settings for each in setting.operators]
+    for each in (each for each in operators if name == (each.sweep or each.label)):
+        tried = [trial.params for trial in report.tuning if trial.entry == each.label]
+        for key, value in (item for params in (*tried, each.params) for item in params.items()):
             if isinstance(value, int | float | str) and key != "source":
                 values[key][str(value)] = None
     unsaid = [
