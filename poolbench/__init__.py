@@ -7,15 +7,17 @@ from poolbench.errors import InputError
 
 if TYPE_CHECKING:
     from poolbench.fast.create import create_operator
+    from poolbench.inference.loading import load_model
     from poolbench.results.report import Report, load_report
     from poolbench.study.run import run
 
-__all__ = ["InputError", "Report", "create_operator", "load_report", "run"]
+__all__ = ["InputError", "Report", "create_operator", "load_model", "load_report", "run"]
 
 # Imported on first use, so that `--help` and `compare` do not wait for torch.
 _HOMES = {
     "Report": "results.report",
     "create_operator": "fast.create",
+    "load_model": "inference.loading",
     "load_report": "results.report",
     "run": "study.run",
 }

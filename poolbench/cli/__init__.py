@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from poolbench.cli import check, compare, data, listing, new, report, run, schema, speed, store
+from poolbench.cli import check, compare, data, listing, model, new, report, run, schema, speed, store
 from poolbench.cli.outcomes import explaining
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -17,6 +17,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "data": data.data,
     "compare": compare.compare,
     "report": report.report,
+    "predict": model.predict,
+    "export": model.export,
     "list": listing.listing,
     "check": check.check,
     "new": new.new,

@@ -23,13 +23,15 @@ def data(
         raise InputError(f"--sheet {sheet}: the sheet is a PNG, so end its name with .png")
 
     from poolbench.files import replacing
+    from poolbench.recipe.plan import checked_plan
     from poolbench.render.data import data_tables
     from poolbench.render.progress import Progress
     from poolbench.render.terminal import show
     from poolbench.study.data import described, look_at_data, sample_images
 
     progress = Progress()
-    plan, found = look_at_data(document, progress.say)
+    plan = checked_plan(document)
+    found = look_at_data(plan, progress.say)
     show([*data_tables(described(plan, found.decoded, found.summaries)), *(f"Note: {note}" for note in found.notes)])
     if sheet:
         from poolbench.render.contact_sheet import contact_sheet

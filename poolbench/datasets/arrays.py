@@ -72,7 +72,7 @@ class ArrayDataset(Dataset):
         if self.size is None and self.resize == "stretch":
             return image
         size = self.size or (min if self.resize == "crop" else max)(image.shape[:2])
-        return resize_array(np.atleast_3d(image), size, self.resize)
+        return resize_array(np.atleast_3d(image), (size, size), self.resize)
 
     def _as_8_bits(self, images: Array, white: int) -> Iterator[Array]:
         for image in images:

@@ -1,5 +1,6 @@
 """Turns a set of image files, however they were saved, into arrays of one shape and scale."""
 
+import math
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -34,7 +35,8 @@ _QUICK_PIXELS = 10_000_000
 class Preparation:
     """How a file becomes an image of the dataset."""
 
-    size: int
+    sides: tuple[int, int]
+    """The height and width."""
     channels: int
     resize: Resize = "stretch"
     pixel_range: PixelRange | None = None
@@ -43,7 +45,7 @@ class Preparation:
     """The user gave the range, so it holds for 8-bit files as well."""
 
     def decode(self, path: str, header: Header) -> Array:
-        """size×size×channels: uint8 without a pixel range, and float32 in 0…1 with one."""
+        """H×W×C: uint8 without a pixel range, and float32 in 0…1 with one."""
         if self.channels not in ([header.bands] if header.bands else [1, 3]):
             found = f"{header.bands} pages or bands" if header.bands else "one picture"
             raise InputError(f"{found}, where the dataset has {self.channels} channels")
@@ -51,10 +53,10 @@ class Preparation:
             raise InputError("more than 8 bits, where the dataset has 8")
         ends = self.pixel_range if self.pixel_range and (header.deep or self.range_is_stated) else EIGHT_BITS
         if not (header.deep or header.bands):
-            picture = read_picture(path, self.size, self.channels)
+            picture = read_picture(path, max(self.sides), self.channels)
             if not self.pixel_range:
-                return np.atleast_3d(np.asarray(resize_picture(picture, self.size, self.resize)))
-            return resize_array(to_unit(np.atleast_3d(np.asarray(picture)), ends), self.size, self.resize)
+                return np.atleast_3d(np.asarray(resize_picture(picture, self.sides, self.resize)))
+            return resize_array(to_unit(np.atleast_3d(np.asarray(picture)), ends), self.sides, self.resize)
         raster = read_raster(path, header)
         pixels = to_unit(raster.values, ends)
         if raster.inverted:
@@ -63,7 +65,7 @@ class Preparation:
             pixels = (pixels * raster.opacity + 1 - raster.opacity).astype(np.float32)
         if pixels.shape[2] == 3 and self.channels == 1:
             pixels = pixels @ _LUMA
-        pixels = np.broadcast_to(resize_array(pixels, self.size, self.resize), (self.size, self.size, self.channels))
+        pixels = np.broadcast_to(resize_array(pixels, self.sides, self.resize), (*self.sides, self.channels))
         return pixels if self.pixel_range else np.rint(pixels * 255).astype(np.uint8)
 
 
@@ -105,11 +107,11 @@ class ImageFiles:
                 f"one range cannot fit both deep files and 8-bit ones ({some(shallow)}): remove those, or range"
             )
         found, remarks = (stated, []) if stated else self._pixel_range()
-        return Preparation(size, bands or channels, resize, found, bool(stated)), notes + remarks
+        return Preparation((size, size), bands or channels, resize, found, bool(stated)), notes + remarks
 
     def decoded(self, preparation: Preparation, indices: range) -> Iterator[Array]:
         """Each image in turn. Damaged files are reported after the last of all files."""
-        yield from self._each(preparation.decode, indices, preparation.size**2 * preparation.channels)
+        yield from self._each(preparation.decode, indices, math.prod(preparation.sides) * preparation.channels)
         if indices.stop == len(self._names):
             self._stop_if_any_failed()
 

@@ -1,6 +1,6 @@
 """`poolbench.create_operator`: an operator as an ordinary module, with kernels where they are shown to agree."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +10,11 @@ from poolbench.errors import InputError
 from poolbench.fast.kernels.shortcut import add_kernels
 from poolbench.plugin import Operator
 from poolbench.plugin.registry import Registry
-from poolbench.recipe.standalone import configure, geometry_of
+from poolbench.recipe.standalone import configure, configure_object, geometry_of
 
 
 def create_operator(
-    name: str,
+    name: str | Operator | nn.Module | Callable[..., Operator | nn.Module],
     *,
     channels: int = 1,
     size: int | None = None,
@@ -25,9 +25,15 @@ def create_operator(
     plugins: Sequence[str | Path] = (),
     **params: Any,
 ) -> nn.Module:
-    """An ordinary module that pools N×`channels`×H×W maps. Without `size` or `output_size`, windows are 2×2."""
+    """An ordinary module that pools N×`channels`×H×W maps. Without `size` or `output_size`, windows are 2×2.
+
+    `name` may also be an operator or a plain `nn.Module`, as a class or an instance.
+    """
     registry = Registry(map(Path, plugins))
-    variants: list[Operator] = configure(registry, registry.find("operator", name), params)
+    if isinstance(name, str):
+        variants: list[Operator] = configure(registry, registry.find("operator", name), params)
+    else:
+        variants = configure_object(registry, name, params)
     if len(variants) > 1:
         raise InputError(f"{name}: give one value for each parameter; lists sweep only in a recipe")
     return add_kernels(variants[0].build(channels, geometry_of(size, stride, padding, ceil_mode, output_size)))

@@ -65,4 +65,7 @@ class UniversalPool(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         wide = at_least_float32(x)
         values_and_logits = torch.cat([wide, _convolve(self.conv, wide)])
-        return self.geometry.reduce(values_and_logits, lambda both: softmax_mean(*both.chunk(2))).to(x.dtype)
+        count = x.shape[0]  # `chunk` would fix the batch size of an exported model
+        return self.geometry.reduce(values_and_logits, lambda both: softmax_mean(both[:count], both[count:])).to(
+            x.dtype
+        )

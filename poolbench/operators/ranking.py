@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from poolbench.operators.torch_pooling import is_exporting
+
 _MOST_COMPARED = 25
 """Up to this many values, comparing every pair is faster than sorting."""
 
@@ -13,6 +15,9 @@ _MOST_COMPARED = 25
 def ranked(window: Tensor) -> tuple[Tensor, Tensor]:
     """A window's values, perhaps reordered, and the rank of each; 0 is the largest."""
     places = torch.arange(window.shape[-1], device=window.device)
+    if is_exporting():
+        # ONNX has no stable sort. The order among ties decides only where the gradient goes, not the values.
+        return window.topk(len(places)).values, places
     if len(places) > _MOST_COMPARED:
         return window.gather(-1, _order(window.detach())), places
     values = window.detach()

@@ -31,6 +31,10 @@ class UserCode(Protocol):
         """Its top-level module, which is the owner of its reads."""
 
     @property
+    def title(self) -> str:
+        """What the user calls it."""
+
+    @property
     def folder(self) -> Path:
         """The files that it reads are remembered relative to this folder, so that the code can move."""
 
@@ -70,6 +74,10 @@ class LocalPlugin:
     @property
     def name(self) -> str:
         return PREFIX + digest(self.target)[:16]
+
+    @property
+    def title(self) -> str:
+        return self.target.name if isinstance(self.target, Path) else self.target
 
     @classmethod
     def read(cls, target: Path | str) -> tuple["LocalPlugin", ModuleType]:
@@ -126,8 +134,7 @@ class LocalPlugin:
                 self.homes[name] = folders
         self.versions = libraries.versions(found.names - helpers.keys())
         self.fingerprints = _fingerprints(found.files, read)
-        entry_point = self.target.name if isinstance(self.target, Path) else self.target
-        self.digest = _digest(self.folder, self.fingerprints, self.versions, entry_point)
+        self.digest = _digest(self.folder, self.fingerprints, self.versions, self.title)
         for path in self.fingerprints:
             if not path.is_relative_to(source_scan.POOLBENCH):
                 self.send_along(path)
@@ -157,6 +164,10 @@ class InstalledPlugin:
     versions: dict[str, str]
     fingerprints: dict[Path, str | None]
 
+    @property
+    def title(self) -> str:
+        return self.name
+
     @classmethod
     def read(cls, name: str) -> "InstalledPlugin":
         found = Dependencies(_unversioned_library)
@@ -180,6 +191,13 @@ _imported: dict[Path | str, tuple[LocalPlugin, ModuleType]] = {}
 """What this process has read from disk."""
 _installed: dict[Path | str, ModuleType] = {}
 """What this process, a worker, was sent."""
+_provided: dict[Path | str, tuple[UserCode, ModuleType]] = {}
+"""Code that has no file, by the name of its module."""
+
+
+def provide(code: UserCode, module: ModuleType) -> None:
+    """Let a module that was made in memory be loaded by its name."""
+    _provided[code.name] = code, module
 
 
 def import_code(target: Path | str) -> ModuleType:
@@ -190,9 +208,10 @@ def import_code(target: Path | str) -> ModuleType:
     return _installed.get(target) or _installed.get(normal_target(target)) or load(target)[1]
 
 
-def load(target: Path | str) -> tuple[LocalPlugin, ModuleType]:
+def load(target: Path | str) -> tuple[UserCode, ModuleType]:
     """Read the code, unless this process has read it and it has not changed since."""
-    target = normal_target(target)
+    if (target := normal_target(target)) in _provided:
+        return _provided[target]
     if target in _imported and _imported[target][0].is_current() and _imported[target][0].name in sys.modules:
         return _imported[target]
     if isinstance(target, Path) and not target.is_file():

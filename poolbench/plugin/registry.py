@@ -33,7 +33,7 @@ class Origin:
     name: str
     version: str
     module: ModuleType
-    local: LocalPlugin | None = None
+    local: UserCode | None = None
 
     @cached_property
     def code(self) -> UserCode | None:
@@ -66,13 +66,17 @@ class Registry:
     def __init__(self, files: Iterable[Path] = ()) -> None:
         self.broken: dict[str, str] = {}
         """Why each unusable plugin is so."""
-        self._local: dict[Path | str, LocalPlugin] = {}
+        self._local: dict[Path | str, UserCode] = {}
         self._by_name: dict[tuple[str, str], list[Registration]] = defaultdict(list)
         self._by_class: dict[type[Any], Registration] = {}
         self._manager = pluggy.PluginManager("poolbench")
         self._manager.add_hookspecs(hooks)
-        for kind in KINDS:
-            self._register(Origin("poolbench", metadata.version("poolbench"), import_module(f"poolbench.{kind}s")))
+        own_version = metadata.version("poolbench")
+        self._built_ins = {
+            kind: Origin("poolbench", own_version, import_module(f"poolbench.{kind}s")) for kind in KINDS
+        }
+        for origin in self._built_ins.values():
+            self._register(origin)
         for point in metadata.entry_points(group="poolbench"):
             package, version = (point.dist.name, point.dist.version) if point.dist else (point.name, "")
             if cause := self._attempt(partial(_from_package, package, version, point.module)):
@@ -81,7 +85,7 @@ class Registry:
             self.add_file(file)
 
     @property
-    def local(self) -> list[LocalPlugin]:
+    def local(self) -> list[UserCode]:
         """The code that a worker must be sent."""
         return list(self._local.values())
 
@@ -90,6 +94,13 @@ class Registry:
             raise InputError(f"no plugin file at {path}")
         if path.resolve() not in self._local and (cause := self._attempt(partial(self._from_file, path.resolve()))):
             raise InputError(f"{path.name}: {cause}")
+
+    def adopt(self, kind: str, model: type[Component], code: UserCode | None = None) -> None:
+        """Know a class that was given as an object, without offering it by name. Without `code` it is our own."""
+        origin = self._built_ins[kind]
+        if code:
+            origin = Origin(code.title, code.digest[:8], origin.module, code)
+        self._by_class[model] = _registration(kind, model, origin)
 
     def code_of(self, component: Component) -> list[UserCode]:
         """The users' code behind a component and those nested in it. From now on, workers are sent it."""

@@ -1,6 +1,7 @@
 """A recipe as written: plain values that remember their lines. Limits apply here, before torch is imported."""
 
 import math
+import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
 from poolbench.errors import InputError, Problems
+from poolbench.recipe.given import Given, is_code, with_data_held
 
 KeyPath = tuple[str | int, ...]
 
@@ -49,6 +51,10 @@ class Document:
     """Where it was read from. A shipped recipe counts as lying in the working folder."""
     overrides: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def holds_objects(self) -> bool:
+        return _holds_objects(self.values)
+
     def where(self, keys: KeyPath) -> str:
         """`study.yaml:7`, for a value or the nearest thing that holds it."""
         if override := self._override(keys):
@@ -65,10 +71,11 @@ class Document:
 
     def set(self, key: str, value: Any) -> None:
         """Override the value at a dotted key. In a list, a number picks an item and a name reaches every item."""
+        value = _plain(with_data_held(value) if key == "dataset" else value)
         parts, self.overrides[key] = key.split("."), value
         if parts[0] == "baselines":
             self.values.setdefault("baselines", DEFAULT_BASELINES)
-        self.values = self._with(self.values, (), parts, _plain(value))
+        self.values = self._with(self.values, (), parts, value)
 
     def _with(self, node: Any, keys: KeyPath, rest: list[str], value: Any) -> Any:
         if not rest:
@@ -94,9 +101,14 @@ def shipped_recipes() -> dict[str, Path]:
 def read(recipe: str | Path | Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Document:
     """A recipe from a file, from the name of a shipped one, or from a mapping."""
     if isinstance(recipe, Mapping):
-        document = Document({"name": "study", **_plain(recipe)}, "recipe", Path.cwd())
-    else:
+        values = {key: with_data_held(value) if key == "dataset" else value for key, value in recipe.items()}
+        document = Document({"name": "study", **_plain(values)}, "recipe", Path.cwd())
+    elif isinstance(recipe, str | os.PathLike):
         document = _from_file(Path(recipe).expanduser())
+    else:
+        raise InputError(f"the recipe is a {type(recipe).__name__}: give a file, the name of a shipped one, or a dict")
+    if not isinstance(overrides, Mapping | None) or not all(isinstance(key, str) for key in overrides or ()):
+        raise InputError('overrides must map dotted keys to values, as in {"training.epochs": 3}')
     for key, value in (overrides or {}).items():
         document.set(key, value)
     check_size(_rough_trials(document.values), document)
@@ -205,9 +217,16 @@ def _plain(value: Any) -> Any:
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple | range):
         return [_plain(item) for item in value]
+    if isinstance(value, Given) or is_code(value):
+        return value if isinstance(value, Given) else Given(value)
     if hasattr(value, "tolist"):
         return value.tolist()
     return value if value is None or isinstance(value, int | float | str) else str(value)
+
+
+def _holds_objects(node: Any) -> bool:
+    inner = node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+    return isinstance(node, Given) or any(map(_holds_objects, inner))
 
 
 def _rough_trials(values: dict[str, Any]) -> int:

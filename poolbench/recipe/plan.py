@@ -10,10 +10,12 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from poolbench.errors import InputError
 from poolbench.operators.per_site import PerSite
 from poolbench.plugin import Operator
 from poolbench.plugin.component import Component
 from poolbench.plugin.registry import Registry
+from poolbench.recipe.adoption import GivenSource
 from poolbench.recipe.document import DEFAULT_BASELINES, Document, KeyPath, check_size
 from poolbench.recipe.sections import Setting, Study, Training
 from poolbench.recipe.sweeps import Expander
@@ -142,6 +144,13 @@ def draft_plan(document: Document) -> Plan | None:
     return plan
 
 
+def checked_plan(document: Document) -> Plan:
+    plan = draft_plan(document)
+    if plan is None or document.problems.found:
+        raise InputError(*document.problems.found)
+    return plan
+
+
 def _check_tuning(plan: Plan) -> None:
     problems, where, settings = plan.document.problems, plan.document.where(("tune",)), plan.settings.values()
     if any(not setting.validation for setting in settings):
@@ -164,7 +173,7 @@ def _variants(expander: Expander) -> list[Variant]:
         for entry, keys in places:
             by_name = defaultdict(list)
             for operator in expander.components("operator", entry, keys):
-                by_name[operator.name].append(operator)
+                by_name[_shown_name(operator)].append(operator)
             for choices in by_name.values():
                 swept = _varying([operator.params() for operator in choices])
                 sweep = _sweep_label(choices, swept) if swept else None
@@ -210,12 +219,21 @@ def label(operator: Operator, swept: list[str], placeholder: str = "") -> str:
     if isinstance(operator, PerSite):
         return f"{operator.name}({', '.join(f'{site}={label(each, [])}' for site, each in operator.sites.items())})"
     params, unusual = operator.params(), operator.model_dump(exclude_defaults=True)
+    name = _shown_name(operator)
+    if name != operator.name:
+        del params["source"]
     shown = [
         f"{key}={placeholder if placeholder and key in swept else _text(value)}"
         for key, value in params.items()
         if key in swept or key in unusual
     ]
-    return f"{operator.name}({', '.join(shown)})" if shown else operator.name
+    return f"{name}({', '.join(shown)})" if shown else name
+
+
+def _shown_name(component: Component) -> str:
+    """A plain module that was given as an object goes by its own name."""
+    source = getattr(component, "source", None)
+    return str(source) if isinstance(source, GivenSource) and component.name == "module" else component.name
 
 
 def _sweep_label(choices: Sequence[Operator], swept: list[str]) -> str:

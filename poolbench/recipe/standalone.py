@@ -41,6 +41,15 @@ def configure(registry: Registry, registration: Registration, params: Mapping[st
     return variants
 
 
+def configure_object(registry: Registry, operator: object, params: Mapping[str, Any]) -> list[Any]:
+    """As `configure`, for an operator that is given as an object. It stays in this process, so it is not copied."""
+    document = read({"params": {**params, "name": operator}})
+    document.source = ""
+    variants = Expander(document, registry, for_workers=False).components("operator", document.values["params"], ())
+    document.problems.stop_if_any()
+    return variants
+
+
 def geometry_of(
     size: int | None, stride: int | None, padding: int, ceil_mode: bool, output_size: int | None
 ) -> Geometry:

@@ -7,7 +7,7 @@ import types
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
@@ -18,7 +18,9 @@ from poolbench.errors import suggestion
 from poolbench.plugin import Source
 from poolbench.plugin.component import canonical
 from poolbench.plugin.registry import KINDS, Registry
+from poolbench.recipe.adoption import Adopter
 from poolbench.recipe.document import SHORTHAND, Document, KeyPath, check_size
+from poolbench.recipe.given import Given
 
 Model = TypeVar("Model", bound=BaseModel)
 _KIND_OF: dict[Any, str] = {base: kind for kind, base in KINDS.items()}
@@ -57,6 +59,12 @@ class Expander:
 
     document: Document
     registry: Registry
+    for_workers: bool = True
+    """Whether objects in the document must be copied, so that they can be sent to other processes."""
+
+    @cached_property
+    def _adopter(self) -> Adopter:
+        return Adopter(self.registry, self.for_workers)
 
     def section(
         self, model: type[Model], given: Any, keys: KeyPath, title: str = "", also: Collection[str] = ()
@@ -90,16 +98,23 @@ class Expander:
         names = entry.pop("name", None)
         variants = []
         for name in names if isinstance(names, list) and names else [names]:
-            if not isinstance(name, str):
+            if not isinstance(name, str | Given):
                 self._add(keys, "", f"expected the {kind}'s name, or {{name: …, parameter: …}}, not {given!r}")
                 continue
             with self.document.problems.at(self.document.where((*keys, "name"))):
-                found = self.registry.find(kind, name)
-                for component in self.section(found.model, entry, keys, found.name):
-                    self.registry.code_of(component)  # so that workers are sent it
+                for component in self._named(kind, name, entry, keys):
+                    if self.for_workers:
+                        self.registry.code_of(component)  # so that they are sent it
                     check_sources(component)
                     variants.append(component)
         return variants
+
+    def _named(self, kind: str, name: str | Given, params: dict[str, Any], keys: KeyPath) -> list[Any]:
+        if isinstance(name, str):
+            found = self.registry.find(kind, name)
+            return self.section(found.model, params, keys, found.name)
+        adopted, params = self._adopter.entry(kind, name, params)
+        return self.section(adopted, params, keys, repr(name)) if inspect.isclass(adopted) else [adopted]
 
     def _options(self, annotation: Any, value: Any, keys: KeyPath) -> list[tuple[Any, KeyPath]]:
         """The values that one field takes, each with its place in the document."""
@@ -126,6 +141,8 @@ class Expander:
             choices = [self._options(KINDS[kind], item, (*keys, key)) for key, item in value.items()]
             check_size(math.prod(map(len, choices)), self.document)
             return [dict(zip(value, (each for each, _ in row), strict=True)) for row in itertools.product(*choices)]
+        if isinstance(value, Given) and Source in kinds:
+            return [self._adopter.source(value)]
         if isinstance(value, str) and Source in kinds:
             with suppress(ValueError):  # validation reports it
                 return [Source.parse(value, partial(self.document.locate, keys=keys), self.document.folder)]

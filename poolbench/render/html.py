@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from ruamel.yaml import YAML
 
 from poolbench.analysis.entries import gather, gather_tuning
@@ -32,6 +32,12 @@ def figures_by_setting(report: Report) -> Iterator[tuple[str, Figures]]:
         yield name, Figures(results, standings[name], comparisons[name], report.metric, tuning[name])
 
 
+def template(name: str) -> Template:
+    templates = Environment(loader=PackageLoader("poolbench.render", ""), autoescape=True, undefined=StrictUndefined)
+    templates.filters["base64"] = lambda content: base64.b64encode(content).decode()
+    return templates.get_template(name)
+
+
 def html_page(report: Report) -> str:
     tables, sections = summary.setting_tables(report), []
     for number, (name, figures) in enumerate(figures_by_setting(report)):
@@ -50,11 +56,9 @@ def html_page(report: Report) -> str:
                 ],
             }
         )
-    templates = Environment(loader=PackageLoader("poolbench.render", ""), autoescape=True, undefined=StrictUndefined)
-    templates.filters["base64"] = lambda content: base64.b64encode(content).decode()
     facts = [[key, str(value)] for key, value in flatten(report.environment.model_dump()).items()]
     many = len(report.settings) > summary.MOST_IN_FULL
-    return templates.get_template("page.html").render(
+    return template("page.html").render(
         report=report,
         answer=answer(report),
         faults=summary.faults(report),

@@ -11,6 +11,10 @@ Sheet = Literal["leaderboard", "comparisons", "trials"]
 
 
 def spreadsheet(report: Report, sheet: Sheet) -> str:
+    return csv_of(sheet_rows(report, sheet))
+
+
+def sheet_rows(report: Report, sheet: Sheet) -> list[dict[str, Any]]:
     rows: list[dict[str, Any]]
     if sheet == "leaderboard":
         rows = [dict(each) | {"metric": report.metric} for each in report.leaderboard]
@@ -19,14 +23,17 @@ def spreadsheet(report: Report, sheet: Sheet) -> str:
     else:
         fields = ("setting", "label", "operator", "seed", "fold", "status", "error", "tested_epoch")
         rows = [{name: getattr(trial, name) for name in fields} | trial.metrics for trial in report.trials]
-    return csv_of(rows)
+    return rows
 
 
 def csv_of(rows: list[dict[str, Any]]) -> str:
+    headers = list(dict.fromkeys(name for row in rows for name in row))
+    return csv_text([headers, *([row.get(name) for name in headers] for row in rows)])
+
+
+def csv_text(rows: list[list[Any]]) -> str:
     text = io.StringIO()
-    writer = csv.DictWriter(text, dict.fromkeys(name for row in rows for name in row), lineterminator="\n")
-    writer.writerow({name: _cell(name) for name in writer.fieldnames})
-    writer.writerows({name: _cell(value) for name, value in row.items()} for row in rows)
+    csv.writer(text, lineterminator="\n").writerows(map(_cell, row) for row in rows)
     return text.getvalue()
 
 

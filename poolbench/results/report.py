@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import Field, PrivateAttr, ValidationError, model_validator
 
@@ -15,6 +15,9 @@ from poolbench.results.data_summary import DataSummary
 from poolbench.results.metrics import MetricName
 from poolbench.results.outcome import Record, Result
 from poolbench.results.predictions import FILE_NAME, Predictions, read_predictions
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 FORMAT = 1
 """Of stores."""
@@ -228,6 +231,24 @@ class Report(Record):
     def attach_predictions(self, read: Callable[[], dict[int, Predictions]]) -> Self:
         self._attachments = Attachments(read)
         return self
+
+    def to_frame(self, table: str = "leaderboard") -> "DataFrame":
+        """`leaderboard`, `comparisons`, `trials` or `predictions`, as a pandas DataFrame."""
+        from poolbench.render.notebook import frame
+
+        return frame(self, table)
+
+    def __repr__(self) -> str:
+        from poolbench.render.notebook import short_text
+
+        return short_text(self)
+
+    __str__ = __repr__
+
+    def _repr_html_(self) -> str:
+        from poolbench.render.notebook import inline_html
+
+        return inline_html(self)
 
     def trials_digest(self) -> str:
         """Ties a file of predictions to the report that it was written with."""

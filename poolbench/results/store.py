@@ -19,7 +19,7 @@ Model = TypeVar("Model", bound=BaseModel)
 Batch = dict[str, dict[str, Any]]
 """Records by kind and key."""
 
-_DISPENSABLE = ("pages", "surveys", "costs", "rounds", "studies")
+_DISPENSABLE = ("pages", "surveys", "costs", "rounds", "studies", "folders")
 """Kinds of record that a run goes on without if the store cannot be written."""
 
 

@@ -10,10 +10,9 @@ from poolbench.datasets import cache
 from poolbench.datasets.cache import Decoded
 from poolbench.datasets.pixels import Array
 from poolbench.datasets.summary import split_notes, summarize
-from poolbench.errors import InputError, Problems
+from poolbench.errors import Problems
 from poolbench.files import digest
-from poolbench.recipe.document import Document
-from poolbench.recipe.plan import Plan, draft_plan
+from poolbench.recipe.plan import Plan
 from poolbench.recipe.sections import Setting
 from poolbench.render.data import SettingData
 from poolbench.results.data_summary import DataSummary
@@ -51,18 +50,16 @@ def read_data(plan: Plan, summary_of: Summarize, problems: Problems, say: Callab
     return found
 
 
-def look_at_data(document: Document, say: Callable[[str], None]) -> tuple[Plan, StudyData]:
-    """A recipe's data, without building any network."""
-    plan = draft_plan(document)
-    if plan is None:
-        raise InputError(*document.problems.found)
+def look_at_data(plan: Plan, say: Callable[[str], None]) -> StudyData:
+    """A plan's data, without building any network."""
+    problems = Problems()
 
     def summary_of(setting: Setting, data: Decoded) -> DataSummary:
         return summarize(data, setting.split, setting.validation, plan.study.expected_seeds[0])
 
-    found = read_data(plan, summary_of, document.problems, say)
-    document.problems.stop_if_any()
-    return plan, found
+    found = read_data(plan, summary_of, problems, say)
+    problems.stop_if_any()
+    return found
 
 
 def described(plan: Plan, decoded: Mapping[str, Decoded], summaries: Mapping[str, DataSummary]) -> list[SettingData]:

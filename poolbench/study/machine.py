@@ -11,7 +11,9 @@ import torch
 
 from poolbench.datasets import cache
 from poolbench.plugin import Dataset
+from poolbench.plugin.component import Component
 from poolbench.plugin.loading.reads import listening
+from poolbench.plugin.local import InstalledPlugin
 from poolbench.plugin.registry import Origin, Registry
 from poolbench.recipe.plan import Plan
 from poolbench.results.report import Environment
@@ -72,18 +74,29 @@ def environment(plan: Plan, machine: Machine) -> Environment:
         poolbench=metadata.version("poolbench"),
         torch=torch.__version__,
         python=platform.python_version(),
-        plugins={origin.name: origin.version for origin in _origins(plan) if origin.name != "poolbench"},
+        plugins=code_versions(plan),
         device=machine.device,
         hardware=machine.hardware,
     )
 
 
+def code_versions(plan: Plan, components: Sequence[Component] | None = None) -> dict[str, str]:
+    """The version of each package, and a digest of each file or object, that the plan or these components use."""
+    registry, components = plan.registry, components or _components(plan)
+    origins = (registry.registration_of(each).origin for each in components)
+    codes = (code for each in components for code in registry.code_of(each) if not isinstance(code, InstalledPlugin))
+    versions = {code.title: code.digest[:8] for code in codes}
+    return versions | {origin.name: origin.version for origin in origins if origin.name != "poolbench"}
+
+
+def _components(plan: Plan) -> list[Component]:
+    shared = [part for setting in plan.settings.values() for part in (setting.dataset, setting.architecture)]
+    return list({id(each): each for each in [*shared, *(variant.operator for variant in plan.variants)]}.values())
+
+
 def _origins(plan: Plan) -> list[Origin]:
     """The plugins that the plan uses."""
-    components = [part for setting in plan.settings.values() for part in (setting.dataset, setting.architecture)]
-    origins = (
-        plan.registry.registration_of(each).origin for each in [*components, *(c.operator for c in plan.variants)]
-    )
+    origins = (plan.registry.registration_of(each).origin for each in _components(plan))
     return list({origin.name: origin for origin in origins}.values())
 
 

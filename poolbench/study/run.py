@@ -13,7 +13,7 @@ from poolbench.render.progress import Progress
 from poolbench.results.report import Report
 from poolbench.results.store import Store
 from poolbench.results.studies import StudyStore
-from poolbench.study.options import Interrupted, Options
+from poolbench.study.options import Interrupted, Options, as_path
 from poolbench.study.output import check_out, write_report
 from poolbench.workers.process import Worker
 
@@ -36,11 +36,19 @@ def run(
     """Run a recipe (a file, the name of a shipped one, or a mapping) and return its report.
 
     With `out`, also write `report.json` and `report.html` there. `overrides` maps dotted keys to values, as
-    `--set` does. Unusable input raises `InputError`; a trial that fails is in the report, whose `ok` is then false.
+    `--set` does. Unusable input raises `InputError`; a trial that fails is in the report, whose `ok` is then false,
+    and is announced even if `quiet`. A mapping may hold classes, instances and arrays in place of names.
     With `plain`, each trial is trained alone by ordinary PyTorch.
     """
-    options = Options(device, workers, scheduler, fail_fast, plain=plain)
-    return run_document(read(recipe, overrides), Path(out) if out else None, Path(store), options, Progress(quiet))[0]
+    document, options = read(recipe, overrides), Options(str(device), workers, scheduler, fail_fast, plain=plain)
+    folder = as_path(out, "out") if out else None
+    report, _ = run_document(document, folder, as_path(store, "store"), options, Progress(quiet))
+    if not report.ok:
+        from poolbench.render.summary import faults
+
+        for fault in faults(report):
+            Progress().say(fault)
+    return report
 
 
 def default_out(document: Document) -> Path:

@@ -19,6 +19,7 @@ from poolbench.study.entries import entries_of
 from poolbench.study.keys import StoreKeys
 from poolbench.study.machine import Machine, cluster_requirements, environment, local_machine, machine_notes
 from poolbench.study.options import Interrupted, Options
+from poolbench.study.origins import remember
 from poolbench.study.preflight import FINDINGS, run_preflight
 from poolbench.study.reporting import Reporter
 from poolbench.study.round_trainer import RoundTrainer
@@ -89,4 +90,6 @@ def run_study(
         except KeyboardInterrupt:
             stack.close()
             raise Interrupted(reporter.report(costs)) from None
-    return reporter.report(costs)
+    report = reporter.report(costs)
+    remember(report, plan, store)
+    return report

@@ -105,6 +105,11 @@ class Batches:
     def _training_images(self, numbers: Tensor, draws: Tensor) -> Tensor:
         return self.normalize(augment(self.pixels(numbers), draws, self._setting.augment))
 
+    def channel_statistics(self) -> Tensor | None:
+        """The mean and the deviation of each channel, where `normalize` takes them from the training images."""
+        both = [each for each in (self._mean, self._deviation) if isinstance(each, Tensor)]
+        return torch.stack(both).flatten(1) if both else None
+
     def _slices(self, count: int, length: int) -> list[slice]:
         starts = list(range(0, count - (self._lone and count % length == 1), length))
         return [slice(start, stop) for start, stop in zip(starts, [*starts[1:], count], strict=True)]

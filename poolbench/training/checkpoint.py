@@ -1,6 +1,5 @@
 """A cohort's state at an epoch's end, as plain arrays. Random streams restart each epoch, so none is saved."""
 
-import io
 import sys
 import zipfile
 from collections import defaultdict
@@ -65,16 +64,3 @@ def restore(path: Path, trials: Sequence[TrialState]) -> None:
 def _laid_out_as(weight: Tensor | None, moment: Tensor) -> Tensor:
     """Fused optimisers pair a weight with its moments by their places in memory."""
     return moment if weight is None or weight.shape != moment.shape else torch.empty_like(weight.data).copy_(moment)
-
-
-def weights_archive(trial: TrialState) -> bytes:
-    """The network's `state_dict` as an .npz file, without the frozen weights: those are the architecture's."""
-    state, frozen = trial.network.model.state_dict(keep_vars=True), trial.network.frozen()
-    arrays: dict[str, Any] = {
-        name: value.detach().contiguous().cpu().numpy()
-        for name, value in state.items()
-        if isinstance(value, Tensor) and value not in frozen
-    }
-    file = io.BytesIO()
-    np.savez(file, **arrays)
-    return file.getvalue()

@@ -14,6 +14,7 @@ from poolbench.training.cohort import Cohort, SaveOptions, WorkerContext
 from poolbench.training.cohort_model import CohortModel
 from poolbench.training.scoring import score
 from poolbench.training.trial_state import TrialState
+from poolbench.training.weights import weights_archive
 
 _TALLY_STEPS = 64
 """Scores are summed this many steps at a time, which is cheaper than after each."""
@@ -78,7 +79,8 @@ def train(
             for trial, epoch, outcome in zip(finished, tested_epochs, outcomes, strict=True):
                 course = {"history": trial.progress.history, "fast_paths": trial.progress.fast_paths}
                 outcome = outcome.model_copy(update={**course, "tested_epoch": epoch})
-                results[trial] = TrialResult(outcome, checkpoint.weights_archive(trial) if options.weights else None)
+                weights = weights_archive(trial, batches.channel_statistics()) if options.weights else None
+                results[trial] = TrialResult(outcome, weights)
     finally:
         if model:
             model.close()

@@ -1,0 +1,1 @@
+"""A trained network from a report: loading it, predicting with it and exporting it."""
