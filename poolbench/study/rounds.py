@@ -5,7 +5,7 @@ their trials from the store, and a higher limit only adds rounds at the end.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from poolbench.analysis.stopping import next_round, open_comparisons, stop_reason
@@ -74,7 +74,7 @@ class Rounds:
             self.is_finished = True
 
     def _add_seeds(self, look: Callable[[], Sequence[Comparison]]) -> StopReason:
-        stopping, trainer = self._study.stopping, self._trainer
+        stopping = self._study.stopping
         while True:
             comparisons = look()
             self._say(round_summary(len(self.seeds), comparisons, open_comparisons(comparisons, stopping.when)))
@@ -83,12 +83,16 @@ class Rounds:
             wanted = next_round(counts, comparisons, stopping.when, stopping.max_seeds)
             if wanted == counts:
                 return stop_reason(comparisons, stopping.when)
-            while behind := {entry: wanted[key] for key, entry in entries.items() if entry.seeds < wanted[key]}:
-                if trainer.is_out_of_time:
-                    return "minutes"
-                for entry, count in behind.items():
-                    entry.seeds = min(count, entry.seeds + (trainer.seeds_at_once or count))
-                self._catch_up()
+            if self._trainer.is_out_of_time:
+                return "minutes"
+            self._grow({entry: wanted[key] for key, entry in entries.items()})
+
+    def _grow(self, wanted: Mapping[Entry, int]) -> None:
+        """Give each entry this many seeds, or as many as there is time for."""
+        while not self._trainer.is_out_of_time and any(entry.seeds < count for entry, count in wanted.items()):
+            for entry, count in wanted.items():
+                entry.seeds = min(count, entry.seeds + (self._trainer.seeds_at_once or count))
+            self._catch_up()
 
     def _tune_without_folds(self) -> None:
         """One search for each setting, whose choice holds for all seeds."""
