@@ -19,7 +19,7 @@ def run(
     workers: Annotated[int | None, Option(help="Worker processes.", show_default="one for each core or GPU")] = None,
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Train on this Dask cluster.")] = None,
     fail_fast: Annotated[bool, Option("--fail-fast", help="Stop at the first failed trial.")] = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Check everything and show the plan; train nothing.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Show the plan and its cost, and keep nothing.")] = False,
     plain: Annotated[bool, Option("--plain", help="Train each trial alone, with ordinary PyTorch.")] = False,
 ) -> None:
     """Train what a recipe asks for, and rank the operators."""

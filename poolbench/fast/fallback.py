@@ -1,8 +1,11 @@
 """Trains cohorts on the fast paths that are open to them, and again without any path that fails."""
 
-from collections.abc import Collection, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+
+import torch
+from torch import Tensor
 
 from poolbench.errors import CaptureError, StorageError, describe
 from poolbench.fast.audit import AuditedModel
@@ -20,7 +23,7 @@ from poolbench.network.python_state import Snapshot
 from poolbench.training.batches import Batches
 from poolbench.training.cohort import Cohort, SaveOptions, WorkerContext
 from poolbench.training.cohort_model import CohortModel
-from poolbench.training.loop import TrialResult, train
+from poolbench.training.loop import MakeModel, TrialResult, train
 from poolbench.training.plain_model import PlainModel
 from poolbench.training.trial_state import TrialState
 
@@ -101,12 +104,24 @@ def _train_again(
 def _train_on_open_paths(
     cohort: Cohort, options: SaveOptions, context: WorkerContext
 ) -> Generator[None, None, Results]:
+    cached = FeatureCache(cohort).open(context) if reads_features(cohort) else None
+    make_model, batches_class = model_maker(cohort, cached, context.device)
+    return train(cohort, make_model, options, context, batches_class)
+
+
+def reads_features(cohort: Cohort) -> bool:
+    """Whether it trains on a frozen backbone's cached features."""
+    return cohort.backbone is not None and cohort.backbone.is_cached and BACKBONE not in cohort.ruled_out
+
+
+def model_maker(
+    cohort: Cohort, cached: Callable[[Tensor], Tensor] | None, device: torch.device
+) -> tuple[MakeModel, type[Batches]]:
+    """The model and the batches for the cohort's open paths. `cached` gives the features of images by number."""
     if not cohort.backbone or BACKBONE in cohort.ruled_out:
-        return train(cohort, partial(_make_model, cohort), options, context)
-    cached = FeatureCache(cohort).open(context) if cohort.backbone.is_cached else None
-    features, kernels = Features(cached, context.device), KERNELS not in cohort.ruled_out
-    make_model = partial(SharedBackboneModel, features=features, kernels=kernels)
-    return train(cohort, make_model, options, context, NumberedBatches if cached else Batches)
+        return partial(_make_model, cohort), Batches
+    features, kernels = Features(cached, device), KERNELS not in cohort.ruled_out
+    return partial(SharedBackboneModel, features=features, kernels=kernels), NumberedBatches if cached else Batches
 
 
 def _make_model(cohort: Cohort, trials: list[TrialState], batches: Batches) -> CohortModel:

@@ -34,11 +34,11 @@ class _Cell:
 
     @property
     def multiply_adds(self) -> int | None:
-        return self.record and self.record.multiply_adds
+        return self.record.multiply_adds if self.record else None
 
     @property
     def latency(self) -> float | None:
-        return self.record and self.record.latency
+        return self.record.latency if self.record else None
 
 
 _COSTS: dict[str, Callable[[_Cell], str]] = {

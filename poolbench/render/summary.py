@@ -8,6 +8,7 @@ from poolbench.analysis.entries import entry_names
 from poolbench.render.answer import answer
 from poolbench.render.blocks import Aside, Block, Headline, Table, counted, listed
 from poolbench.render.data import data_of, data_tables
+from poolbench.render.estimate import estimate_table
 from poolbench.render.pools import pool_tables
 from poolbench.results.metrics import METRICS, Metric, MetricName
 from poolbench.results.report import Comparison, Report, SettingRecord, Standing, StopReason, TrialRecord
@@ -287,6 +288,7 @@ def plan_summary(report: Report) -> list[Block]:
         *data_tables(data_of(report)),
         Table(report.name, ["setting", "sites", "train/val/test", "trials", "stored"], rows, "llrrr", notes=roles),
         *pool_tables(report),
+        *([estimate_table(report.estimate)] if report.estimate else []),
         *faults(report),
         *footnotes(report.model_copy(update={"comparisons": [], "stopped": None})),
         *further,

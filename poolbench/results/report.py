@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import Field, PrivateAttr, ValidationError, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from poolbench.errors import InputError
 from poolbench.files import digest
 from poolbench.results.data_summary import DataSummary
+from poolbench.results.estimate import Estimate
 from poolbench.results.metrics import MetricName
 from poolbench.results.outcome import Record, Result
 from poolbench.results.predictions import FILE_NAME, Predictions, read_predictions
@@ -204,6 +206,8 @@ class Report(Record):
     leaderboard: list[Standing] = []
     comparisons: list[Comparison] = []
     ranks: list[Rank] = []
+    estimate: SkipJsonSchema[Estimate | None] = Field(default=None, exclude=True)
+    """Only in a dry run's report, which is never written."""
     _attachments: Attachments = PrivateAttr(default_factory=Attachments)
 
     @model_validator(mode="after")

@@ -28,7 +28,7 @@ from poolbench.training.loop import TrialResult
 from poolbench.workers.process import Job, JobFailure
 
 _COMPILE_SECONDS = 1800
-_SHORT_WORK = 1.5e10
+SHORT_WORK = 1.5e10
 """Multiply-adds that one core trains in about the time that another worker takes to start."""
 
 
@@ -95,8 +95,7 @@ class TrialRunner:
         known = self.known(keys)
         if self.must_stop(known.values(), may_diverge):
             return known
-        pending = [rest for cohort in self._planner.cohorts(keys) if (rest := self._unfinished(cohort)).trials]
-        if pending:
+        if pending := self.pending(keys):
             self._store.require_writable()
         for cache in caches_of(pending):
             if not self._options.scheduler:
@@ -107,6 +106,12 @@ class TrialRunner:
         with self._progress.showing(count, stored, work, self._workers.machine.device):
             self._train(pending, may_diverge)
         return self.known(keys)
+
+    def pending(self, trials: Iterable[Trial]) -> list[Cohort]:
+        """The cohorts that `run` would train."""
+        keys = {trial: self.key(trial) for trial in trials}
+        self._recall(keys.values())
+        return [rest for cohort in self._planner.cohorts(keys) if (rest := self._unfinished(cohort)).trials]
 
     def say_feature_sizes(self, trials: Iterable[Trial]) -> None:
         for cache in caches_of(self._planner.cohorts({trial: self.key(trial) for trial in trials})):
@@ -136,7 +141,7 @@ class TrialRunner:
             for cohort in cohorts:
                 progress.advance(cohort.key, done * cohort.work)
 
-        delay = START_SECONDS if sum(cohort.work for cohort in pending) < _SHORT_WORK else 0
+        delay = START_SECONDS if sum(cohort.work for cohort in pending) < SHORT_WORK else 0
         for cohorts, result in dispatcher.results(waiting, self._job, advance, delay=delay):
             if retry := _retry(cohorts, result):
                 trials = counted(sum(len(cohort.trials) for cohort in cohorts), "trial")

@@ -16,6 +16,7 @@ from poolbench.study.costs import Costs, measure_costs
 from poolbench.study.data import described
 from poolbench.study.dispatch import Dispatcher
 from poolbench.study.entries import entries_of
+from poolbench.study.forecast import estimate
 from poolbench.study.keys import StoreKeys
 from poolbench.study.machine import Machine, cluster_requirements, environment, local_machine, machine_notes
 from poolbench.study.options import Interrupted, Options
@@ -24,6 +25,7 @@ from poolbench.study.preflight import FINDINGS, run_preflight
 from poolbench.study.reporting import Reporter
 from poolbench.study.round_trainer import RoundTrainer
 from poolbench.study.rounds import Rounds
+from poolbench.study.rounds_ahead import rounds_ahead
 from poolbench.study.runner import TrialRunner, Workers
 from poolbench.workers.cluster import ClusterPool
 from poolbench.workers.pool import LocalPool
@@ -78,7 +80,10 @@ def run_study(
             runner.say_feature_sizes(rounds.next_trials)
             if untried := len(rounds.tuning) - len(runner.known(rounds.tuning)):
                 rounds.notes.append(f"tuning comes first, and starts with {counted(untried, 'trial')} to train")
-            return reporter.report(costs)
+            found = estimate(plan.study, rounds_ahead(plan.study, rounds, runner), preflight, workers)
+            if isinstance(found, str):
+                rounds.notes.append(found)
+            return reporter.report(costs).model_copy(update={"estimate": None if isinstance(found, str) else found})
         try:
             store.put(FINDINGS, preflight.new_findings)
             rounds.run(reporter.comparisons)
