@@ -94,7 +94,7 @@ class CohortPlanner:
         key = digest([architecture, front.signature, data.digest, how])
         # Each split has its own statistics, and large features of a few layers are computed as fast as they are read.
         is_cheap = front.multiply_adds < _WORTH_STORING * front.values
-        is_large = sum(data.counts) * front.values > _FEW_VALUES
+        is_large = sum(self.preflight.summaries[cohort.first.setting_name].sizes.values()) * front.values > _FEW_VALUES
         is_cached = setting.normalize != "channel" and not (is_cheap and is_large)
         cohort = replace(cohort, backbone=SharedBackbone(key, front.values, is_cached))
         each_step = front.multiply_adds / len(cohort.trials) if _runs_backbone(cohort) else 0

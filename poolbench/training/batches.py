@@ -11,7 +11,7 @@ from torch import Tensor
 from poolbench.datasets.cache import Decoded
 from poolbench.datasets.splits import Indices, draw
 from poolbench.network.random_streams import generator
-from poolbench.recipe.sections import Setting
+from poolbench.recipe.sections import Augment, Setting
 from poolbench.training.augment import DRAWS, augment, fit, translate
 from poolbench.training.trial_state import training_dtype
 
@@ -39,6 +39,7 @@ def _images_on(data: Decoded, device: torch.device) -> Tensor:
 class Batches:
     def __init__(self, setting: Setting, data: Decoded, seed: int, fold: int | None, device: torch.device) -> None:
         self._setting, self._stream, self._device = setting, (seed, fold), device
+        self.is_augmented = setting.augment != Augment()
         self.dtype = training_dtype(setting.training)
         self.parts = draw(data, setting.split, setting.validation, seed, fold)
         self.labels = torch.from_numpy(data.labels()[0]).to(device)

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 from torch.fx.node import map_aggregate
 
 from poolbench.fast.backbone.program import Instruction, Program, for_any_batch, needed, transcribe
@@ -66,7 +65,7 @@ def cut_network(network: Network, images: torch.Tensor) -> Cut:
             recordings[training] = record(model, images[:count].clone(), with_gradients=True)
         fixed = _fixed_calls(network, recordings[True], recordings[False])
         for training, recording in recordings.items():
-            opened = _opened(model, recording, fixed)
+            opened = _opened(network, recording, fixed)
             programs[training, count], values[training, count] = transcribe(model, recording, opened.__contains__)
         if count == _IMAGES:
             length = sum(each.end <= fixed for each in programs[False, count].instructions)
@@ -117,8 +116,9 @@ def _outline(call: Call) -> str:
     return repr((call.name, map_aggregate((call.args, call.kwargs), shape_of)))
 
 
-def _opened(model: nn.Module, recording: Recording, fixed: int) -> set[ModuleCall]:
-    """The modules that lie on both sides of the cut, and those in which a call is intercepted."""
+def _opened(network: Network, recording: Recording, fixed: int) -> set[ModuleCall]:
+    """The modules that lie on both sides of the cut, that hold the first site, or in which a call is intercepted."""
+    model, first_site = network.model, network.sites()[network.swaps[0].site]
     callers = model.callers() if isinstance(model, Rerouted) else set()
     intercepted = [call for call in recording.module_calls if call.module in callers]
     return {
@@ -126,6 +126,7 @@ def _opened(model: nn.Module, recording: Recording, fixed: int) -> set[ModuleCal
         for call in recording.module_calls
         if call.module is model
         or (call.start < fixed < call.stop and any(call.module.children()))
+        or (call.module is not first_site and first_site in call.module.modules())
         or any(call.start <= inner.start and inner.stop <= call.stop for inner in intercepted)
         if not isinstance(
             call.module, RoutedSite

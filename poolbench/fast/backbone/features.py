@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from poolbench.datasets.splits import Indices
+from poolbench.fast.backbone.feature_cache import MappedRows
 from poolbench.fast.backbone.front import Front
-from poolbench.recipe.sections import Augment
 from poolbench.training.batches import Batches
 
 
@@ -20,7 +20,7 @@ class NumberedBatches(Batches):
         )
 
     def _training_images(self, numbers: Tensor, draws: Tensor) -> Tensor:
-        return numbers.cpu() if self._setting.augment == Augment() else super()._training_images(numbers, draws)
+        return super()._training_images(numbers, draws) if self.is_augmented else numbers.cpu()
 
 
 class Features:
@@ -28,6 +28,8 @@ class Features:
 
     def __init__(self, cached: Callable[[Tensor], Tensor] | None, device: torch.device) -> None:
         self._cached, self._device = cached, device
+        self.key = cached.path if isinstance(cached, MappedRows) else cached
+        """Equal for cohorts that read the same cache, and None without one."""
         self._last: tuple[Tensor, Tensor] | None = None
         self._labelled: tuple[Tensor, Tensor] | None = None
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from poolbench.datasets.splits import Indices
 from poolbench.fast.audit import STRIKES, Audit
 from poolbench.fast.backbone.features import Features
 from poolbench.fast.backbone.tail_model import TailModel
@@ -19,7 +20,8 @@ _AUDITED_IMAGES = 2
 class SharedBackboneModel(CohortModel):
     """An audit runs the whole network, which is the very cost to be saved, so it takes few images.
 
-    Every trial is audited on admission, the first on a full batch. After that, the trials take turns, one an epoch.
+    A process audits each operator when it first meets it, and the first of them on a full batch. In every cohort, one
+    trial is then audited before epochs 1, 2, 4, 8 and so on, and the trials take turns.
     """
 
     def __init__(self, trials: Sequence[TrialState], batches: Batches, features: Features, kernels: bool) -> None:
@@ -30,18 +32,25 @@ class SharedBackboneModel(CohortModel):
         self._random = [RandomState.now(self.device)] * len(trials)
 
     def start_epoch(self, steps_taken: int) -> None:
-        epoch = steps_taken // self._batches.steps
+        epoch = steps_taken // self._batches.steps + 1
+        turn = (epoch.bit_length() + self.trials[0].seed) % len(self._tails) if epoch.bit_count() == 1 else None
+        parts = self._batches.parts
+        evaluated = parts.validation if len(parts.validation) else parts.train
         for number, tail in enumerate(self._tails):
             tail.start_epoch(steps_taken)
-            has_turn = number == epoch % len(self._tails)
-            if has_turn or tail not in self._audits:
-                count = _AUDITED_IMAGES if self._audits else self.training.batch_size
+            admitted, operator = tail.front.admitted, tail.trials[0].spec.operator
+            variant, full = (type(operator), repr(operator)), self.training.batch_size
+            if number == turn or variant not in admitted or full not in admitted:
                 audit = self._audits[tail] = self._audits.get(tail) or Audit(tail)
-                audit.admit(self._samples(count, epoch))
-                if has_turn:
-                    audit.admit_evaluation(images for images, _ in self._samples(_AUDITED_IMAGES, epoch))
+                audit.admit(self._samples(parts.train, _AUDITED_IMAGES if full in admitted else full, epoch))
+                audit.admit_evaluation(images for images, _ in self._samples(evaluated, 1, epoch))
+                admitted.update([variant, full])
                 tail.start_epoch(steps_taken)
-                tail.trials[0].progress.note_paths(tail.paths(0))
+
+    def set_training(self, training: bool) -> None:
+        super().set_training(training)
+        for tail in self._tails if not training else ():  # by now its kernels have served, if they ever will
+            tail.trials[0].progress.note_paths(tail.paths(0))
 
     def reseed(self, *names: object) -> None:
         super().reseed(*names)
@@ -69,12 +78,12 @@ class SharedBackboneModel(CohortModel):
             yield tail
             present = self._random[number] = RandomState.now(self.device)
 
-    def _samples(self, count: int, epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Batches of training images, as they are."""
+    def _samples(self, part: Indices, count: int, epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Batches of images as they are, with their targets."""
         batches, source = self._batches, generator("audited", epoch)
-        train = torch.from_numpy(batches.parts.train)
         for _ in range(STRIKES):
-            numbers = train[torch.randperm(len(train), generator=source)[:count]]
+            numbers = torch.from_numpy(part)[torch.randperm(len(part), generator=source)[:count]]
             images = batches.normalize(batches.pixels(numbers))
-            self._features.label(images, numbers)
+            if part is not batches.parts.train or not batches.is_augmented:
+                self._features.label(images, numbers)
             yield images, batches.targets(batches.labels[numbers])

@@ -1,6 +1,7 @@
 """One trial, trained on its frozen backbone's features."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -10,7 +11,7 @@ from poolbench.fast.backbone.features import Features
 from poolbench.fast.backbone.front import front_for
 from poolbench.fast.backbone.program import Program
 from poolbench.fast.kernel_model import kernel_use
-from poolbench.fast.kernels.planning import is_users_code, is_window_reduction
+from poolbench.fast.kernels.planning import is_window_reduction
 from poolbench.fast.kernels.shortcut import add_kernels
 from poolbench.fast.paths import BACKBONE, KERNELS, FastModel
 from poolbench.network.random_streams import OwnStream
@@ -19,8 +20,27 @@ from poolbench.plugin import Site
 from poolbench.training.plain_model import PlainModel
 from poolbench.training.trial_state import TrialState
 
-_MOST_POOLED_VALUES = 2**25
-"""That a trial keeps in memory."""
+_MOST_POOLED_VALUES = 2**26
+"""In the tables that a process keeps for later cohorts."""
+_tables: dict[tuple[object, ...], "_PooledTable"] = {}
+
+
+class _PooledTable:
+    """What an operator without weights makes of each image: the same in every epoch, and for every seed."""
+
+    def __init__(self, images: int, values: int) -> None:
+        self.values = images * values
+        self._pooled: Tensor | None = None
+        self._is_pooled = torch.zeros(images, dtype=torch.bool)
+
+    def get(self, numbers: Tensor, pool: Callable[[], Tensor]) -> Tensor:
+        if self._pooled is not None and self._is_pooled[numbers].all():
+            return self._pooled[numbers]
+        pooled = pool()
+        if self._pooled is None:
+            self._pooled = pooled.new_empty(len(self._is_pooled), *pooled.shape[1:])
+        self._pooled[numbers], self._is_pooled[numbers] = pooled, True
+        return pooled
 
 
 class TailModel(PlainModel, FastModel):
@@ -28,49 +48,51 @@ class TailModel(PlainModel, FastModel):
 
     def __init__(self, trial: TrialState, features: Features, kernels: bool, images: int) -> None:
         super().__init__(trial)
-        network = trial.network
-        self._features, self._front, self._kernels, self._images = features, front_for(trial), kernels, images
-        self._model, tails = network.model, self._front.cut.tails
+        network, swap = trial.network, trial.network.swaps[0]
+        self.front, self._features, self._kernels = front_for(trial), features, kernels
+        self._model, tails = network.model, self.front.cut.tails
         # Clearing gradients need not visit the frozen layers.
         self.module = nn.ParameterList(weight for weight in network.model.parameters() if weight.requires_grad)
-        for site in network.sites().values() if kernels else ():
-            add_kernels(site, checks_itself=True)  # the audit's batches may be too small to get a kernel
         self._tails = {training: tail.bind(network.model) for training, tail in tails.items()}
 
-        self._first_site = _sole_reader(network.model, tails[True], tails[False])
-        self._after_site = {training: _without_first(tail).bind(network.model) for training, tail in tails.items()}
-        swap = network.swaps[0]
-        site, fits = network.sites()[swap.site], images * math.prod(swap.after) <= _MOST_POOLED_VALUES
-        is_built_in = bool(self._first_site) and _is_built_in(trial, swap.site)
-        self._reads_only = is_built_in and is_window_reduction(site.operator) and not is_users_code(site.operator)
-        self._pools_once = is_built_in and fits and not any(True for _ in site.parameters())
-        self._pooled: Tensor | None = None
-        self._is_pooled = torch.zeros(images, dtype=torch.bool)
+        site, reader = network.sites()[swap.site], _sole_reader(network.model, tails[True], tails[False])
+        is_first = reader is not None and site in reader.modules() and _is_built_in(trial, swap.site)
+        self._reads_only = is_first and is_window_reduction(site.operator)
+        self._table = None
+        if reader and is_first and features.key and not list(site.parameters()):
+            key = features.key, repr(network.operators[swap.site]), swap, *network.shapes()
+            self._table, self._reader = _table_for(key, images, math.prod(swap.after)), reader
+            self._after_site = {training: _without_first(tail).bind(network.model) for training, tail in tails.items()}
+        for each in network.sites().values() if kernels else ():
+            if not (self._table and each is site):
+                add_kernels(each, checks_itself=True)  # the audit's batches may be too small to get a kernel
 
     def logits(self, images: Tensor) -> Tensor:
         training, count = self._model.training, len(images)
-        if self._pools_once and (numbers := self._features.numbers(images)) is not None:
-            return self._after_site[training]([self._pooled_once(images, numbers)], count)[0][None]
+        if self._table and (numbers := self._features.numbers(images)) is not None:
+            pooled = self._table.get(numbers, lambda: self._reader(*self._inputs(images)))
+            return self._after_site[training]([pooled], count)[0][None]
         return self._tails[training](self._inputs(images), count)[0][None]
 
     def paths(self, number: int) -> dict[str, str | None]:
-        return {BACKBONE: None} | ({KERNELS: kernel_use(self.trials[0].network)} if self._kernels else {})
+        kernels = kernel_use(self.trials[0].network)
+        kernels = "its operator pools each image only once" if kernels and self._table else kernels
+        return {BACKBONE: None} | ({KERNELS: kernels} if self._kernels else {})
 
     def _inputs(self, batch: Tensor) -> list[Tensor]:
         """Code that might change its input, or draw numbers in memory order, gets a copy in torch's usual layout."""
-        features = self._front.unpack(self._features.rows(batch, self._front))
+        features = self.front.unpack(self._features.rows(batch, self.front))
         return features if self._reads_only else [x.clone(memory_format=torch.contiguous_format) for x in features]
 
-    def _pooled_once(self, batch: Tensor, numbers: Tensor) -> Tensor:
-        """An operator without weights gives an image the same values in every epoch."""
-        if self._pooled is not None and self._is_pooled[numbers].all():
-            return self._pooled[numbers]
-        assert self._first_site
-        pooled: Tensor = self._first_site(*self._inputs(batch))
-        if self._pooled is None:
-            self._pooled = pooled.new_empty(self._images, *pooled.shape[1:])
-        self._pooled[numbers], self._is_pooled[numbers] = pooled, True
-        return pooled
+
+def _table_for(key: tuple[object, ...], images: int, values: int) -> _PooledTable | None:
+    """None if it would be too large. The tables that were used longest ago make room."""
+    if images * values > _MOST_POOLED_VALUES // 4:
+        return None
+    table = _tables[key] = _tables.pop(key) if key in _tables else _PooledTable(images, values)
+    while sum(each.values for each in _tables.values()) > _MOST_POOLED_VALUES:
+        del _tables[next(iter(_tables))]
+    return table
 
 
 def _sole_reader(model: nn.Module, *tails: Program) -> nn.Module | None:

@@ -118,6 +118,23 @@ def _chunk(x: Tensor, y: Tensor) -> tuple[int, _Planes, _Planes]:
     return images, _Planes(x, images, grid, x.shape[3]), _Planes(y, images, grid, y.shape[3])
 
 
+def transform_filters(weight: Tensor) -> Tensor:
+    """K×3×3×C filters as the 36×C×K matrices that `apply_filters` takes."""
+    weight = weight.transpose(0, 3).contiguous()
+    return _filter_planes(weight).spread(weight, _FILTER)
+
+
+def apply_filters(x: Tensor, filters: Tensor, bias: Tensor | None, padding: int, size: Size) -> Tensor:
+    """Convolve N×H×W×C maps, without a gradient. The result is N×K×H×W in channels_last."""
+    y = torch.empty(len(x), filters.shape[2], *size, dtype=x.dtype, memory_format=torch.channels_last)
+    results = y.permute(0, 2, 3, 1)
+    step, inputs, outputs = _chunk(x, results)
+    for source, result in zip(x.split(step), results.split(step), strict=True):
+        products.matmul(inputs.spread(source, _WINDOW, padding), filters, outputs.matrices(len(source)))
+        outputs.collect(result, _BLOCK, bias)
+    return y
+
+
 class _Convolution(torch.autograd.Function):
     """Maps are N×H×W×C, and the weight is K×3×3×C."""
 
@@ -125,13 +142,7 @@ class _Convolution(torch.autograd.Function):
     def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None, padding: int, size: Size) -> Tensor:
         context.save_for_backward(x, weight)
         context.padding = padding
-        y = torch.empty(len(x), len(weight), *size, dtype=x.dtype, memory_format=torch.channels_last)
-        results, weight = y.permute(0, 2, 3, 1), weight.transpose(0, 3).contiguous()
-        filters, (step, inputs, outputs) = _filter_planes(weight).spread(weight, _FILTER), _chunk(x, results)
-        for source, result in zip(x.split(step), results.split(step), strict=True):
-            products.matmul(inputs.spread(source, _WINDOW, padding), filters, outputs.matrices(len(source)))
-            outputs.collect(result, _BLOCK, bias)
-        return y
+        return apply_filters(x, transform_filters(weight), bias, padding, size)
 
     @staticmethod
     @once_differentiable

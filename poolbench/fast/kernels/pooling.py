@@ -43,11 +43,11 @@ def _forward(
     places = list(itertools.product(range(rows.length), range(columns.length)))
     inputs = [x[row * rows.step + rows.start + i, column * columns.step + columns.start + j] for i, j in places]
     inputs += [table[number,] for number in range(table.shape[0])]
-    if not grads.shape[0]:  # no derivatives are wanted
+    if not (grads.shape[0] or weight_grads.shape[0]):  # no derivatives are wanted
         places = []
     row, column = row + top, column + left
     y[row, column], *derivatives = formula.write(inputs, 1 + len(places) + weight_grads.shape[0])
-    for (i, j), grad in zip(places, derivatives, strict=False):
+    for (i, j), grad in zip(places if grads.shape[0] else [], derivatives, strict=False):
         grads[row, rows.skipped + i, column, columns.skipped + j] = grad
     for number, grad in enumerate(derivatives[len(places) :]):
         weight_grads[number, row, column] = grad
@@ -82,12 +82,13 @@ class KernelPlan(NamedTuple):
 
 
 def _pool_with_derivatives(
-    x: Tensor, plan: KernelPlan, tables: Sequence[Tensor], needs_grad: bool
+    x: Tensor, plan: KernelPlan, tables: Sequence[Tensor], needs_grad: bool, is_map_fixed: bool = False
 ) -> tuple[Tensor, Tensor, list[Tensor]]:
     """The pooled map, and its derivatives by each window's values and by each table. Those are empty if not needed."""
     (down, across), (images, channels, _, _), source = plan.axes, x.shape, _channels_last(x)
     y = _map(x, images, channels, down.windows, across.windows)
-    grads = x.new_empty(images, down.windows if needs_grad else 0, down.size, across.windows, across.size, channels)
+    rows = down.windows if needs_grad and not is_map_fixed else 0
+    grads = x.new_empty(images, rows, down.size, across.windows, across.size, channels)
     regions = list(itertools.product(down.numbered_runs(), across.numbered_runs()))
     target, weight_grads, start = y.permute(0, 2, 3, 1), [], 0
     for table, formulas in zip(tables, plan.formulas, strict=True):
@@ -113,7 +114,7 @@ def _gather_gradient(shape: torch.Size, dy: Tensor, grads: Tensor, axes: Axes) -
 class _Pool(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, plan: KernelPlan, needs_grad: bool, x: Tensor, *tables: Tensor) -> Tensor:
-        y, grads, weight_grads = _pool_with_derivatives(x, plan, tables, needs_grad)
+        y, grads, weight_grads = _pool_with_derivatives(x, plan, tables, needs_grad, not context.needs_input_grad[2])
         context.save_for_backward(grads, *weight_grads)
         context.shape, context.axes = x.shape, plan.axes
         return y
@@ -122,7 +123,8 @@ class _Pool(torch.autograd.Function):
     @once_differentiable
     def backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         grads, *weight_grads = context.saved_tensors
-        dx, dy = _gather_gradient(context.shape, dy, grads, context.axes), dy.permute(0, 2, 3, 1)
+        dx = _gather_gradient(context.shape, dy, grads, context.axes) if context.needs_input_grad[2] else None
+        dy = dy.permute(0, 2, 3, 1)
         pairs = zip(weight_grads, dy.split([each.shape[-1] for each in weight_grads], 3), strict=True)
         return None, None, dx, *((own * dy[:, None]).sum((0, 2, 3)) if own.numel() else None for own, dy in pairs)
 

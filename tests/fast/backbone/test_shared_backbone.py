@@ -134,17 +134,23 @@ def test_a_model_that_depends_on_its_batch_runs_whole_and_the_report_says_why(st
 
 
 def test_each_image_is_computed_once_for_all_operators_seeds_and_later_studies(study, run, stem_images):
-    """Audits and trial batches take 2 or 3 images, but for one full batch in each cohort."""
+    """Audits and trial batches take up to 3 images, but for one full batch."""
     run(study(seeds=2))
-    assert sum(count for count in stem_images if count > 3) == IMAGES + 2 * 16
+    assert sum(count for count in stem_images if count > 3) == IMAGES + 16
     stem_images.clear()
     run(study(operators=["lse"], baselines=[], seeds=[5]), store="another")
-    assert [count for count in stem_images if count > 3] == [16]
+    assert [count for count in stem_images if count > 3] == []
 
 
 def test_with_augmentation_it_runs_once_a_batch_for_the_whole_cohort(study, run, stem_images):
     report = run(study(augment={"flip": True}, operators=["gem", "avg-max", "attention"], validation=0))
-    assert sum(count for count in stem_images if count > 3) == IMAGES + 16 + 2 * report.settings[0].sizes["train"]
+    sizes = report.settings[0].sizes
+    assert sum(count for count in stem_images if count > 3) == 16 + 2 * sizes["train"] + sizes["test"]
+
+
+def test_only_the_images_of_a_subset_are_computed(study, run, stem_images):
+    run(study(split={"subset": 30, "test_subset": 10}, baselines=[]))
+    assert sum(count for count in stem_images if count > 3) == 16 + 30 + 10
 
 
 def test_kept_weights_hold_no_copy_of_the_backbone(study, run):
