@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 
 import poolbench
 from poolbench.analysis.leaderboard import analyse
+from poolbench.architectures.timm_models import TimmModel
 from poolbench.cli import app
 from poolbench.errors import StorageError
 from poolbench.fast.convolutions import products
@@ -70,6 +71,19 @@ def real_data():
     if not (Path(os.environ.get("POOLBENCH_DATA", "")) / "MNIST" / "raw").is_dir():
         pytest.skip("set POOLBENCH_DATA to a folder that holds MNIST/raw, cifar10.npz and skin")
     return Path(os.environ["POOLBENCH_DATA"])
+
+
+@pytest.fixture
+def needs_weights():
+    """Skips the rest of a test if one of timm's models cannot be downloaded."""
+
+    def needs_weights(model):
+        try:
+            TimmModel(model=model, pretrained=True).download()
+        except poolbench.InputError as error:
+            pytest.skip(str(error))
+
+    return needs_weights
 
 
 @pytest.fixture

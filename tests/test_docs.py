@@ -55,3 +55,18 @@ def test_the_tutorial_works_and_builds_the_example_package(cli, write, tmp_path,
             encoding="utf-8"
         )
     assert list(Path("dist").glob("poolbench_example-*.whl"))
+
+
+def test_the_commands_of_your_own_model_work_and_list_the_sites_shown(cli, write, needs_weights):
+    output, page = "", (ROOT / "docs" / "your-own-model.md").read_text(encoding="utf-8")
+    for language, title, text in re.findall(r'```(\w+)(?: title="(.*?)")?\n(.*?)```', page, re.DOTALL):
+        if title:
+            write(title, text)
+        if model := re.search(r"model: ([\w.]+), pretrained", text):
+            needs_weights(model[1])
+        for _, *words in map(shlex.split, text.splitlines() if language == "sh" else []):
+            done = cli(*words)
+            assert done.exit_code == 0, done.output
+            output += " ".join(done.output.split())
+        for line in text.splitlines() if language == "text" else []:
+            assert " ".join(line.split()) in output

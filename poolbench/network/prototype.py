@@ -103,8 +103,12 @@ class Prototype:
             model = build_model(self._architecture, self._channels, self._outputs, seed)
             for path, sizes in self._resized.items():
                 resize(model.get_submodule(path), sizes, seed, path)
-            if given := self.pretrained | shared.keys():
-                model.load_state_dict({k: v for k, v in self._model.state_dict().items() if k in given}, strict=False)
+            given = {
+                name: tensor
+                for name, tensor in self._model.state_dict().items()
+                if name in self.pretrained or name.rpartition(".")[0] in self.frozen.modules
+            }
+            model.load_state_dict(given, strict=False)
             set_weights(model, shared)
         for path in self.frozen.modules:
             keep_in_evaluation(model.get_submodule(path))

@@ -105,6 +105,11 @@ class Rerouted(nn.Module):
         images = self.preprocess(images)
         if not (self.routes or self.flattens):
             return self.model(images)
+        if torch.compiler.is_dynamo_compiling():  # compiled code has no lines to know its calls by
+            return torch.compiler.disable(self._with_interception)(images)
+        return self._with_interception(images)
+
+    def _with_interception(self, images: Tensor) -> Any:
         with _Interceptor(self) as interceptor, interceptor.seeing_methods(images):
             return self.model(images)
 

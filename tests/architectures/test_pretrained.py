@@ -52,12 +52,9 @@ def small(write, tmp_path):
     ("name", "operator"), [("resnet18.a1_in1k", Avg()), ("vit_tiny_patch16_224.augreg_in21k_ft_in1k", ClassToken())]
 )
 @torch.no_grad()
-def test_timms_weights_bring_their_size_and_normalisation_and_give_timms_logits(name, operator):
+def test_timms_weights_bring_their_size_and_normalisation_and_give_timms_logits(name, operator, needs_weights):
+    needs_weights(name)
     architecture = TimmModel(model=name, pretrained=True)
-    try:
-        architecture.download()
-    except InputError:
-        pytest.skip("the Hugging Face Hub cannot be reached")
     oracle = timm.create_model(name, pretrained=True).eval()
     config, images = timm.data.resolve_model_data_config(oracle), torch.rand(1, 3, 224, 224)
     assert architecture.input_size == 224

@@ -17,7 +17,7 @@ def one_of_each(value):
 
 
 @pytest.mark.parametrize("name", shipped_recipes())
-def test_a_shipped_recipe_plans_and_a_shrunken_copy_trains(name, run, stripes):
+def test_a_shipped_recipe_plans_and_a_shrunken_copy_trains(name, run, stripes, needs_weights):
     document = read(name)
     if "wavelet" in document.values["operators"] and not find_spec("poolbench_wavelets"):
         pytest.skip("install plugins/wavelets")
@@ -32,6 +32,10 @@ def test_a_shipped_recipe_plans_and_a_shrunken_copy_trains(name, run, stripes):
     changes = {"dataset": stripes(train=20, test=6, classes=2), "seeds": 1, "training.epochs": 1}
     changes["architecture.input_size"] = 67 if "alexnet" in name else 32
     changes |= {"evaluation.positive_class": "1", "split.folds": 2} if "skin" in name else {}
+    if isinstance(small["architecture"], dict) and "model" in small["architecture"]:  # each variant takes seconds
+        small |= {"operators": small["operators"][-2:-1], "baselines": small.get("baselines", [])[:1]}
+        if small["architecture"].get("pretrained"):
+            needs_weights(small["architecture"]["model"])
     report = run(small, overrides=changes)
     assert report.trials
     assert [trial.error for trial in report.trials if trial.status != "ok"] == []
