@@ -72,7 +72,9 @@ def pages() -> dict[Path, str]:
     every_key = table([*keys(Study), *keys(Setting)], ["Key", "Default", "Meaning"])
     parts = {
         "operators.md": components("operator"),
-        "architectures.md": components("architecture", skipped=("input_size", "output", "pretrained", "freeze", "mean", "std")),
+        "architectures.md": components(
+            "architecture", skipped=("input_size", "output", "pretrained", "freeze", "mean", "std")
+        ),
         "datasets.md": components("dataset"),
         "recipes.md": f"{every_key}\n## Shipped recipes\n\n{recipes()}",
         "commands.md": commands(),

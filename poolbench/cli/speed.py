@@ -23,7 +23,7 @@ def speed(
 ) -> None:
     """Time operators alone, forward and backward, as ratios to max pooling."""
     from poolbench.recipe.document import parse_override
-    from poolbench.recipe.standalone import geometry_of, select
+    from poolbench.recipe.standalone import geometry_of, missing_parameters, select
     from poolbench.render.speeds import speed_table
     from poolbench.render.terminal import show
     from poolbench.study.speeds import parse_shape, time_operators
@@ -32,7 +32,9 @@ def speed(
         geometry_of(size, stride, padding, False, output_size),
         dict(map(parse_override, parameters or [])),
     )
-    found = time_operators(*select(names or [], plugin or [], "operator"), params, geometry, parse_shape(shape), device)
+    registry, entries = select(names or [], plugin or [], "operator")
+    entries = [entry for entry in entries if names or not missing_parameters(entry, params)]
+    found = time_operators(registry, entries, params, geometry, parse_shape(shape), device)
     if as_json:
         print(json.dumps(found, indent=1))
     else:

@@ -10,7 +10,7 @@ from poolbench.conformance.operator_under_test import OperatorUnderTest
 from poolbench.plugin import Architecture, Dataset, Operator
 from poolbench.plugin.component import Component, canonical
 from poolbench.plugin.registry import Registry
-from poolbench.recipe.standalone import configure, select
+from poolbench.recipe.standalone import configure, missing_parameters, select
 
 Subject = str | Component | type[Component]
 
@@ -56,7 +56,7 @@ def check_named(
         yield from (("plugins", [Finding("loads", "fail", problem)]) for problem in problems)
     components, skipped = [], []
     for entry in entries:
-        needs = [key for key, field in entry.model.model_fields.items() if field.is_required() and key not in params]
+        needs = missing_parameters(entry, params)
         downloads = getattr(entry.model, "downloads", False)
         if entry.name not in map(canonical, names) and (needs or downloads):
             reason = f"name it and --set {', '.join(needs)}" if needs else "name it, since it may download"

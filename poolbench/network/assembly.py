@@ -15,7 +15,7 @@ from poolbench.errors import InputError, describe
 from poolbench.network.finding import FoundPool
 from poolbench.network.freezing import is_within, named_weights, set_weights
 from poolbench.network.prototype import Prototype, build_model, prototype_for
-from poolbench.network.random_streams import OwnStream, RandomState, borrowed, stream_seed
+from poolbench.network.random_streams import OwnStream, RandomState, borrowed, generator, stream_seed
 from poolbench.network.rerouting import Rerouted, RoutedSite, replace_module
 from poolbench.network.sites import OWN_OPERATORS, OperatorRefusal, Placement, placements
 from poolbench.network.sizing import Sizes, resizing
@@ -153,9 +153,10 @@ def assemble(spec: NetworkSpec, seed: int) -> Network:
             if issubclass(type(module), LazyModuleMixin):
                 seed_layer = partial(_seed_layer, stream_seed(seed, "weights", name))
                 hooks.enter_context(module.register_forward_pre_hook(seed_layer, prepend=True))
-        if prototype:
+        if prototype and isinstance(network.model, Rerouted):
+            hooks.enter_context(prototype.sizing_quickly(network.model))
             hooks.enter_context(resizing(network.layers, seed, partial(_allow_restart, network, prototype)))
-        logits = network.model(torch.rand(2, *spec.shape))
+        logits = network.model(torch.rand(2, *spec.shape, generator=generator("sizing")))
     if unused := [site.name for site in sites if not hasattr(site, "operator")]:
         raise InputError(f"its forward never calls the site {unused[0]}")
     if (shape := getattr(logits, "shape", type(logits).__name__)) != (2, outputs):

@@ -3,10 +3,14 @@
 Evaluation mode holds BatchNorm's statistics still and turns dropout off, so a frozen stage is a fixed function.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from poolbench.errors import InputError, suggestion
 from poolbench.network.recording import Recording
@@ -66,6 +70,27 @@ def keep_in_evaluation(module: nn.Module) -> None:
     if not isinstance(module, Site):
         vars(module)["train"] = _StayInEvaluation(module)
         module.training = False
+
+
+@contextmanager
+def recalling(stages: Mapping[str, nn.Module], known: dict[str, tuple[Tensor, Tensor]]) -> Iterator[None]:
+    """In the block, a frozen stage that gets the input that it is `known` to have had returns the same result."""
+
+    def recall(path: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) != 1 or not isinstance(args[0], Tensor):
+            return forward(*args, **kwargs)
+        if path in known and torch.equal(known[path][0], args[0]):
+            return known[path][1].clone()
+        before, result = args[0].clone(), forward(*args)
+        if isinstance(result, Tensor):
+            known.setdefault(path, (before, result.clone()))
+        return result
+
+    with ExitStack() as stack:
+        for path, stage in stages.items():
+            vars(stage)["forward"] = partial(recall, path, stage.forward)
+            stack.callback(vars(stage).pop, "forward")
+        yield
 
 
 class _StayInEvaluation:

@@ -2,10 +2,10 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from poolbench.errors import InputError
 from poolbench.network.finding import FoundPool, find_flattens, find_pools, only_sites, training_only_pools
@@ -16,12 +16,14 @@ from poolbench.network.freezing import (
     keep_in_evaluation,
     named_stages,
     named_weights,
+    recalling,
     set_weights,
 )
 from poolbench.network.pretrained import Preprocess, load_weights
 from poolbench.network.python_state import is_library
 from poolbench.network.random_streams import CPU, seed_everything, stream_seed
 from poolbench.network.recording import Recording, Value, record
+from poolbench.network.rerouting import Rerouted
 from poolbench.network.sites import OWN_OPERATORS
 from poolbench.network.sizing import Sizes, find_classifiers, output_sizes, resize, resizing
 from poolbench.plugin import Architecture, PretrainedArchitecture, Site
@@ -87,15 +89,17 @@ class Prototype:
         stages = options.freeze if options else False
         self.frozen = self.backbone if stages is True else named_stages(model, stages) if stages else Part()
         self._shared: dict[tuple[torch.device, torch.dtype | None], dict[str, nn.Parameter]] = {}
+        self._stage_results: dict[str, tuple[Tensor, Tensor]] = {}
+        kinds = [type(architecture), *map(type, model.modules())]
+        self.is_library_code = not architecture.user_code() and all(is_library(each.__module__) for each in kinds)
 
     def new_model(self, seed: int) -> nn.Module:
         """A trial's own model. What is neither pretrained nor frozen starts from the seed."""
         weights, shared = named_weights(self._model), self.frozen_weights(CPU)
         from_seed = [path for path in weights if path not in self.pretrained and path not in shared]
         # A copy is quicker than building, but a closure in users' code would still refer to the original's layers.
-        can_copy = all(is_library(type(module).__module__) for module in self._model.modules())
-        can_copy = can_copy and not self._architecture.user_code()
-        if can_copy and (self.pretrained or shared) and all(is_within(path, self.classifiers) for path in from_seed):
+        is_given = (self.pretrained or shared) and all(is_within(path, self.classifiers) for path in from_seed)
+        if is_given and self.is_library_code:
             model = copy.deepcopy(self._model, {id(weights[path]): weight for path, weight in shared.items()})
             for path in (path for path in self.classifiers if f"{path}.weight" in from_seed):
                 resize(model.get_submodule(path), {}, seed, path)
@@ -124,6 +128,17 @@ class Prototype:
             }
             self._shared[device, dtype] = {path: moved[each] for path, each in weights.items()}
         return self._shared[device, dtype]
+
+    def sizing_quickly(self, model: Rerouted) -> AbstractContextManager[None]:
+        """Every trial sizes its layers on the same images, so a library's frozen stages need compute them only once."""
+        stages, callers = dict[str, nn.Module](), model.callers()
+        for path, stage in model.model.named_modules() if self.is_library_code else ():
+            is_whole = (
+                path in self.frozen.modules and not is_within(path, stages) and any(True for _ in stage.parameters())
+            )
+            if is_whole and not any(isinstance(each, Site) or each in callers for each in stage.modules()):
+                stages[path] = stage
+        return recalling(stages, self._stage_results)
 
     def _record(self, shape: tuple[int, int, int]) -> tuple[Recording, Recording]:
         """A pass in evaluation and one in training, with the model's own pooling."""

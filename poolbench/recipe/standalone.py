@@ -28,6 +28,10 @@ def select(names: Sequence[str], files: Sequence[Path], kind: str | None = None)
     return registry, chosen or registry.registrations(kind)
 
 
+def missing_parameters(registration: Registration, params: Mapping[str, Any]) -> list[str]:
+    return [key for key, field in registration.model.model_fields.items() if field.is_required() and key not in params]
+
+
 def configure(registry: Registry, registration: Registration, params: Mapping[str, Any]) -> list[Any]:
     """A component for each variant of `params`."""
     document = read({"params": params})

@@ -89,7 +89,10 @@ def take_inventory(store: Store) -> Inventory:
 
 def size_of(path: Path) -> int:
     with suppress(OSError):  # a live run may have just removed it
-        return sum(map(size_of, path.iterdir())) if path.is_dir() and not path.is_symlink() else path.lstat().st_size
+        if path.is_dir() and not path.is_symlink():
+            return sum(map(size_of, path.iterdir()))
+        status = path.lstat()  # a file of features is sparse
+        return min(status.st_size, 512 * getattr(status, "st_blocks", status.st_size))
     return 0
 
 

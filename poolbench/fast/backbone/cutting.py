@@ -37,6 +37,8 @@ class Cut:
     features: tuple[Feature, ...]
     multiply_adds: int
     """In the front, for one image."""
+    draws: bool
+    """A recorded pass drew a random number."""
 
     @property
     def values(self) -> int:
@@ -58,6 +60,7 @@ class Cut:
 def cut_network(network: Network, images: torch.Tensor) -> Cut:
     """The network is used up: it runs in training mode. `images` are three. Raises `Untraceable` if it has no cut."""
     model, programs, values, multiply_adds = network.model, {}, {}, []
+    draws = False
     for count in (_IMAGES, _IMAGES + 1):
         recordings = {}
         for training in (False, True):
@@ -65,6 +68,7 @@ def cut_network(network: Network, images: torch.Tensor) -> Cut:
             recordings[training] = record(model, images[:count].clone(), with_gradients=True)
         fixed = _fixed_calls(network, recordings[True], recordings[False])
         for training, recording in recordings.items():
+            draws |= any(call.draws for call in recording.calls)
             opened = _opened(network, recording, fixed)
             programs[training, count], values[training, count] = transcribe(model, recording, opened.__contains__)
         if count == _IMAGES:
@@ -88,7 +92,7 @@ def cut_network(network: Network, images: torch.Tensor) -> Cut:
                 training: Program((*constants, *program.instructions[at:]), tuple(slots), program.outputs)
                 for training, program in whole.items()
             }
-            return Cut(Program(front, (0,), tuple(slots)), tails, tuple(filter(None, features)), work)
+            return Cut(Program(front, (0,), tuple(slots)), tails, tuple(filter(None, features)), work, draws)
     raise Untraceable(NOTHING_FROZEN)
 
 

@@ -71,6 +71,9 @@ class SharedBackboneModel(CohortModel):
 
     def _each_tail(self) -> Iterator[TailModel]:
         """Each draws the random numbers that it would draw alone."""
+        if len(self._tails) == 1 or not any(tail.may_draw for tail in self._tails):
+            yield from self._tails
+            return
         present = None
         for number, tail in enumerate(self._tails):
             if self._random[number] != present:

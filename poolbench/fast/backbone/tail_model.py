@@ -58,6 +58,10 @@ class TailModel(PlainModel, FastModel):
         site, reader = network.sites()[swap.site], _sole_reader(network.model, tails[True], tails[False])
         is_first = reader is not None and site in reader.modules() and _is_built_in(trial, swap.site)
         self._reads_only = is_first and is_window_reduction(site.operator)
+        is_known = bool(network.prototype and network.prototype.is_library_code)
+        self.may_draw = self.front.cut.draws or not (
+            is_known and all(_is_built_in(trial, s.site) for s in network.swaps)
+        )
         self._table = None
         if reader and is_first and features.key and not list(site.parameters()):
             key = features.key, repr(network.operators[swap.site]), swap, *network.shapes()

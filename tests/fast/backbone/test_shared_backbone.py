@@ -145,7 +145,8 @@ def test_each_image_is_computed_once_for_all_operators_seeds_and_later_studies(s
 def test_with_augmentation_it_runs_once_a_batch_for_the_whole_cohort(study, run, stem_images):
     report = run(study(augment={"flip": True}, operators=["gem", "avg-max", "attention"], validation=0))
     sizes = report.settings[0].sizes
-    assert sum(count for count in stem_images if count > 3) == 16 + 2 * sizes["train"] + sizes["test"]
+    audited = 2 * 2 * 16  # for each of two widths of the classifier, a full batch on both sides of the audit
+    assert sum(count for count in stem_images if count > 3) == audited + 2 * sizes["train"] + sizes["test"]
 
 
 def test_only_the_images_of_a_subset_are_computed(study, run, stem_images):
