@@ -125,8 +125,7 @@ def time_studies(images: Tensor, labels: Tensor, rows: list[str]) -> None:
     if "study" in rows:
         np.savez("images.npz", x_train=images.numpy(), y_train=labels.numpy())
         times["poolbench, five heads (target 1.3)"], accuracy, resident = run_poolbench()
-        for head in ("lse", "avg-max"):
-            times[f"poolbench, a further head: {head} (target 0.33)"], _, _ = run_poolbench(operators=["gem", head])
+        times["poolbench, a further head (target 0.33)"], _, _ = run_poolbench(operators=["gem", "lse"])
         print(f"The five heads score {accuracy:.1%} on average. A worker had up to {resident / 1e9:.2f} GB resident.")
     if "scripts" in rows:  # one epoch of one seed is timed, and scaled up
         features = torch.cat(maps)

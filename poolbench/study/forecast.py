@@ -4,7 +4,6 @@ import heapq
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from poolbench.fast.backbone.feature_cache import BLOCK
 from poolbench.fast.paths import COMPILE
 from poolbench.recipe.sections import Study
 from poolbench.results.estimate import Estimate
@@ -87,7 +86,7 @@ class _Forecast:
         count, cohorts = self.workers.count(), _cohorts_in(rounds)
         total = _SECONDS_AROUND + sum(pace.once for pace in self.paces.measured.values())
         for cache in caches_of(cohorts):
-            total += min(len(cache.missing()) * BLOCK, cache.images) * self.paces.of(cache.cohort).per_feature / count
+            total += len(cache.missing()) * self.paces.of(cache.cohort).per_feature / count
         for each in rounds:
             busy_until = [0.0] * count
             for job in self.jobs(each):
@@ -106,7 +105,7 @@ class _Forecast:
             if self._cohort_seconds(cohort, at_best=False) > self.study.execution.checkpoint_seconds:
                 weights = sum(self.preflight.network(trial).weights for trial in cohort.trials.values())
                 checkpoint = max(checkpoint, 4 * weights * _COPIES_IN_A_CHECKPOINT)
-        return total + busy * checkpoint + sum(cache.size for cache in caches_of(cohorts) if cache.missing())
+        return total + busy * checkpoint + sum(len(each.missing()) * each.row_bytes for each in caches_of(cohorts))
 
     def _cohort_seconds(self, cohort: Cohort, at_best: bool) -> float:
         pace, sizes = self.paces.of(cohort), self.preflight.summaries[cohort.first.setting_name].sizes
