@@ -53,6 +53,9 @@ class Untraceable(Exception):
 class DispatchWatcher(TorchDispatchMode):
     """The base of the modes that follow torch's operations one by one."""
 
+    def __init__(self) -> None:
+        TorchDispatchMode.__init__(self)
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # otherwise torch would import its compiler, which takes seconds

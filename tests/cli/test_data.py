@@ -86,10 +86,10 @@ def test_decoded_data_outlasts_another_run_that_replaces_it(run, recipe, stripes
 
     train = TrialRunner.run
 
-    def after_another_run(runner, trials):
+    def after_another_run(runner, trials, **options):
         stripes(test_seed=2)
         assert cli("run", write("other.yaml", json.dumps(recipe)), "--dry-run").exit_code == 0
-        return train(runner, trials)
+        return train(runner, trials, **options)
 
     monkeypatch.setattr(TrialRunner, "run", after_another_run)
     assert run(recipe).ok

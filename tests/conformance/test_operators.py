@@ -3,9 +3,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from poolbench.conformance import assert_conforms, check, module_checks, value_checks
+from poolbench.conformance import assert_conforms, check, kernel_checks, module_checks, value_checks
 from poolbench.conformance.findings import run_checks
 from poolbench.conformance.operator_under_test import OperatorUnderTest
+from poolbench.fast.kernels import shortcut
 from poolbench.operators import poolbench_operators
 from poolbench.operators.alpha import Alpha
 from poolbench.plugin import Operator, WindowOperator
@@ -148,3 +149,10 @@ def test_reading_values_in_python_is_a_note_and_not_a_fault():
 def test_an_authors_test_fails_with_the_advice():
     with pytest.raises(AssertionError, match=r"overflow: On all 100 .* Subtract the window's maximum"):
         assert_conforms(dict(BROKEN)["overflow"])
+
+
+def test_a_kernel_that_differs_from_torch_on_large_inputs_is_found(monkeypatch):
+    pool = shortcut.pool
+    monkeypatch.setattr(shortcut, "pool", lambda *given: pool(*given).clamp(max=20))
+    (finding,) = run_checks(kernel_checks.CHECKS, OperatorUnderTest(Alpha(learnable=True)))
+    assert (finding.status, finding.message[:20]) == ("note", "For inputs in -30…30")

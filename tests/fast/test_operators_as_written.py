@@ -57,7 +57,10 @@ def test_what_happens_between_two_audits_changes_no_number(what, study, same_as_
 def test_every_built_in_operator_is_stacked_and_agrees(study, same_as_plain):
     names = [each.name for each in poolbench_operators() if not (each.head_only or each.own_shape)]
     study["training"]["epochs"] = 1
-    report = same_as_plain(study | {"operators": [each for each in names if each != "identity"], "baselines": []})
+    report = same_as_plain(
+        study
+        | {"operators": [each for each in names if each not in ("identity", "module", "per-site")], "baselines": []}
+    )
     assert not any(trial.paths_given_up for trial in report.trials)
     assert {operator.fast_paths["stacking"] for operator in report.settings[0].operators} == {None}
 

@@ -1,6 +1,8 @@
 """Lets an ordinary pooling module run as a kernel, for as long as that is shown to give what the module gives."""
 
+import copy
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,6 +26,7 @@ from poolbench.operators.rank_pool import RankPool
 from poolbench.plugin import WindowPool
 
 _MOST_CALLS_UNCHECKED = 1024
+_TIMES_TORCHS_ERROR = 4
 _OUTLIERS = 1e-4
 """The share of finite values that may differ, since rounding can tip a comparison within a window."""
 
@@ -134,25 +137,34 @@ class KernelShortcut:
 
     def _disagreement(self, module: WindowPool, x: Tensor, plan: KernelPlan) -> str | None:
         """Compare the kernel's values and gradients with torch's, on the real input."""
-        results = []
         # These hooks hide the check's own graphs from any that the caller has set, as checkpointing does.
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
-            source = x.detach().requires_grad_(x.requires_grad and torch.is_grad_enabled())
             try:
-                for y in (self._pool(module, source, plan), module.pool(source)):
-                    gradient = torch.autograd.grad(y.sum(), source) if y.requires_grad and source.requires_grad else ()
-                    results.append((y.detach(), *gradient))
+                found = _value_and_gradient(lambda source: self._pool(module, source, plan), x)
             except KernelError as error:
                 return f"its kernel could not run here ({error})"
-        for name, found, expected in zip(("values", "gradients"), *results, strict=False):
-            if not _agree(found, expected):
-                return f"its kernel's {name} differed from torch's"
+            expected = _value_and_gradient(module.pool, x)
+            for number, name in enumerate(("values", "gradients")[: len(found)]):
+                if _agree(found[number], expected[number]):
+                    continue
+                # Where a formula cancels, torch's own result is mostly rounding too.
+                exact = _value_and_gradient(copy.deepcopy(module).double().pool, x.double())[number]
+                if not (found[number] - exact).norm() <= _TIMES_TORCHS_ERROR * (expected[number] - exact).norm():
+                    return f"its kernel's {name} differed from torch's"
         return None
 
     def _give_up(self, reason: str | None) -> None:
         """Does nothing without a reason."""
         if reason:
             self.refusal, self._is_given_up = reason, True
+
+
+def _value_and_gradient(pool: Callable[[Tensor], Tensor], x: Tensor) -> list[Tensor]:
+    """The gradient is left out if the real call needs none."""
+    source = x.detach().requires_grad_(x.requires_grad and torch.is_grad_enabled())
+    y = pool(source)
+    gradient = torch.autograd.grad(y.sum(), source) if y.requires_grad and source.requires_grad else ()
+    return [y.detach(), *gradient]
 
 
 def _agree(found: Tensor, expected: Tensor) -> bool:

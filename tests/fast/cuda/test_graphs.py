@@ -126,11 +126,11 @@ def test_a_graph_that_computes_something_else_is_not_used(gpu, run, recipe, numb
     assert "tried again without a CUDA graph: replayed, a step computes something else" in capsys.readouterr().err
 
 
-OPERATORS = [each for each in poolbench_operators() if each.name not in ("module", "per-site")]
+BUILT_IN = [each for each in poolbench_operators() if each.name not in ("module", "per-site")]
 
 
 def test_every_operator_can_be_captured(gpu, graphs, run, recipe, trained):
-    names = [each.name for each in OPERATORS if not each.head_only and each.name != "identity"]
+    names = [each.name for each in BUILT_IN if not each.head_only and each.name != "identity"]
     report = run(recipe | {"operators": names, "baselines": [], "seeds": 1, "training": {"epochs": 1}}, device=gpu)
     assert (report.ok, report.notes) == (True, [])
     assert len(graphs) == len(trained)
@@ -145,7 +145,7 @@ def test_cuda_agrees_with_the_cpu(run, recipe, architecture):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("name", [each.name for each in OPERATORS])
+@pytest.mark.parametrize("name", [each.name for each in BUILT_IN])
 def test_on_cuda_an_operator_conforms_and_agrees_with_the_cpu(name, cli):
     assert cli("check", name).exit_code == 0
     x, found = torch.randn(8, 16, 12, 12, generator=torch.Generator().manual_seed(0), dtype=torch.float64), []
