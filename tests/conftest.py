@@ -1,3 +1,4 @@
+import math
 import os
 import pickle
 import subprocess
@@ -129,9 +130,17 @@ def recipe(stripes):
 
 
 @pytest.fixture
-def trained(monkeypatch):
+def with_costs(monkeypatch):
+    """Operators are timed, and any figure counts as steady, so that no test depends on the machine's load."""
+    monkeypatch.setattr("poolbench.study.stopwatch.MOST_SPREAD", math.inf)
+
+
+@pytest.fixture
+def trained(monkeypatch, request):
     """Runs workers' jobs in this process, which saves their start-up, and lists the cohorts that they train."""
     cohorts = []
+    if "with_costs" not in request.fixturenames:  # timing takes longer than most tests' training
+        monkeypatch.setattr("poolbench.study.stages.measure_costs", lambda *given: {})
 
     class Inline:
         is_alive = True

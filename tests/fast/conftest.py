@@ -14,9 +14,8 @@ def small_study(stripes):
 
 
 @pytest.fixture
-def same_as_plain(run, monkeypatch):
+def same_as_plain(run):
     """Runs a recipe by default and with `plain`, requires the same numbers, and returns the default run's report."""
-    monkeypatch.setattr("poolbench.study.stages.measure_costs", lambda *given: {})
 
     def figures(report):
         assert report.ok, [trial.error for trial in report.trials]

@@ -102,7 +102,6 @@ def test_every_epoch_is_audited_at_the_real_batch_size(study, run, monkeypatch):
 
 
 def test_a_plain_run_reuses_no_fast_result_and_takes_no_fast_path(study, run, trained, monkeypatch):
-    monkeypatch.setattr("poolbench.study.stages.measure_costs", lambda *given: {})
     run(study)
     trained.clear()
     monkeypatch.delattr(Stack, "forward")

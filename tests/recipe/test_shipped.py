@@ -36,6 +36,10 @@ def test_a_shipped_recipe_plans_and_a_shrunken_copy_trains(name, run, stripes, n
         small |= {"operators": small["operators"][-2:-1], "baselines": small.get("baselines", [])[:1]}
         if small["architecture"].get("pretrained"):
             needs_weights(small["architecture"]["model"])
+    if "resnet" in name or "deep-cnn" in name:  # each variant takes seconds
+        small |= {"operators": small["operators"][-1:], "baselines": []}
+    if "speedrun" in name:  # bfloat16 is slow on most CPUs
+        changes["architecture.width"] = 4
     report = run(small, overrides=changes)
     assert report.trials
     assert [trial.error for trial in report.trials if trial.status != "ok"] == []

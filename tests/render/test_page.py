@@ -16,7 +16,7 @@ SCRIPT = "<script>document.title='run'</script>$\\x$"
 
 
 @pytest.fixture
-def report(run, recipe):
+def report(run, recipe, with_costs):
     np.savez("named.npz", **np.load(recipe["dataset"]["path"]), classes=[SCRIPT, "b", "c"])
     operators = [{"name": "alpha", "alpha": [0.2, 0.8]}, {"name": "t-max-avg", "k": [2, 3], "threshold": [0.1, 0.7]}]
     changes = {"name": SCRIPT, "dataset": {"name": "npz", "path": "named.npz"}, "operators": operators, "seeds": 3}

@@ -90,6 +90,7 @@ def test_reports_of_different_metrics_are_refused(made_up):
         PaperTable([made_up({"s": {"max": BASE}}, metric=metric) for metric in ("loss", "accuracy")])
 
 
+@pytest.mark.usefixtures("with_costs")
 def test_a_study_gives_its_display_names_methods_and_references(cli, recipe, write, run):
     plugin = write(
         "mine.py",

@@ -35,7 +35,6 @@ def scripted(monkeypatch, trained):
                 runner._keep(cohort, {key: TrialResult(each) for key, each in results.items()})
 
         monkeypatch.setattr(TrialRunner, "_train", train)
-        monkeypatch.setattr("poolbench.study.stages.measure_costs", lambda *arguments: {})
         return asked
 
     return scripted

@@ -80,7 +80,7 @@ def test_running_out_of_memory_halves_the_cohort(run, recipe, trained, monkeypat
 
 @pytest.mark.parametrize("damaged", [False, True])
 def test_a_checkpoint_brings_back_all_that_training_needs(run, recipe, numbers, monkeypatch, damaged):
-    recipe |= {"architecture": {"name": "skin-cnn", "input_size": 8}, "operators": ["stochastic", "gem"], "seeds": 1}
+    recipe |= {"architecture": {"name": "speedrun-cnn", "width": 4}, "operators": ["stochastic", "gem"], "seeds": 1}
     recipe |= {"training": {"epochs": 4, "schedule": "plateau", "plateau_patience": 1}, "augment": {"crop": 1}}
     recipe |= {"execution": {"checkpoint_seconds": 0}}
     expected, epochs = numbers(run(recipe, store="unbroken")), []

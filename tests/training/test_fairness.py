@@ -228,6 +228,7 @@ def test_a_comparison_that_cannot_differ_is_refused_before_training(run, recipe,
     assert trained == []
 
 
+@pytest.mark.usefixtures("with_costs")
 def test_cost_is_timed_alone_and_so_is_training_when_it_is_the_metric(run, recipe, trained):
     report = run(recipe | {"metric": "seconds"})
     assert {len(cohort.trials) for cohort in trained} == {1}
