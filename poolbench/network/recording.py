@@ -48,18 +48,23 @@ class Locator:
         """Of the call in progress. What an operator calls has no place."""
         if (frame := self.caller()) is None:
             return None
-        line = self._paths[frame.f_locals["self"]], frame.f_lineno, function
+        line = self._paths[_first_argument(frame)], frame.f_lineno, function
         self._calls[line] += 1
         return Place(*line, repeat=self._calls[line] - 1)
 
     def caller(self) -> FrameType | None:
         for frame in _frames():
-            owner = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
+            owner = _first_argument(frame)
             if isinstance(owner, Site):
                 return None
             if isinstance(owner, nn.Module) and owner in self._paths:
                 return frame
         return None
+
+
+def _first_argument(frame: FrameType) -> Any:
+    """A method's `self`, under whatever name."""
+    return frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None
 
 
 def _frames() -> Iterator[FrameType]:

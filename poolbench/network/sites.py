@@ -52,7 +52,8 @@ def placements(pools: Sequence[FoundPool], pool: Pool, operator: Operator) -> di
 
 def swapped_sites(pools: Sequence[FoundPool], pool: Pool) -> dict[str, Geometry]:
     """The sites that `pool.sites` selects, with their windows."""
-    names = [each.name for each in pools]
+    if not (names := [each.name for each in pools]):
+        raise InputError("no site is swapped, since it has none: it must pool or flatten its maps, or hold a Site")
     if len(set(names)) < len(names):
         raise InputError(f"two sites share a name: {', '.join(names)}")
     wanted = _named(pools, [pool.sites] if isinstance(pool.sites, str) else pool.sites)

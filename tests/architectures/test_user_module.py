@@ -27,10 +27,10 @@ MODELS = """
             self.conv1, self.conv2, self.pool = nn.Conv2d(1, 6, 5), nn.Conv2d(6, 16, 5), nn.MaxPool2d(2, 2)
             self.fc1, self.fc2 = nn.Linear(400, 32), nn.Linear(32, 10)
 
-        def forward(self, x):
-            x = self.pool(F.relu(self.conv1(x)))
-            x = self.pool(F.relu(self.conv2(x)))
-            return self.fc2(F.relu(self.fc1(x.view(-1, 400))))
+        def forward(net, x):
+            x = net.pool(F.relu(net.conv1(x)))
+            x = net.pool(F.relu(net.conv2(x)))
+            return net.fc2(F.relu(net.fc1(x.view(-1, 400))))
 
 
     class Functional(nn.Module):

@@ -17,7 +17,7 @@ from poolbench.network.recording import Call, ModuleCall, Recording, Value
 
 _QUESTIONS = {
     *("__get__", "__len__", "size", "dim", "ndimension", "numel", "stride", "is_contiguous", "is_floating_point"),
-    "_set_grad_enabled",
+    *("_set_grad_enabled", "_assert"),
 }
 """Calls that return no tensor, and can be left out: what they said shows in the calls that follow."""
 

@@ -36,6 +36,7 @@ MODELS = """
             return self.block(self.stem(x)[:, :, 1:, 1:])
 
         def forward(self, x):
+            torch._assert(x.dim() == 4, "as in torchvision's transformers")
             x = F.adaptive_avg_pool2d(self.features(x), 1)
             return self.fc(self.drop(x.view(x.size(0), -1)))
 
