@@ -16,6 +16,7 @@ from torch.export import ExportedProgram
 
 from poolbench.errors import InputError, describe
 from poolbench.files import replacing
+from poolbench.plugin import Geometry
 
 Runner = Callable[[Tensor], Tensor]
 
@@ -70,6 +71,8 @@ def _as_pt2(program: ExportedProgram, facts: dict[str, str]) -> tuple[bytes, Run
 def _as_onnx(program: ExportedProgram, facts: dict[str, str]) -> tuple[bytes, Runner]:
     import onnxruntime
 
+    if any(node.target == (adaptive := torch.ops.aten.adaptive_max_pool2d.default) for node in program.graph.nodes):
+        program = program.run_decompositions({adaptive: _adaptive_max})
     exported = torch.onnx.export(program, input_names=["pixels"], output_names=["logits"], verbose=False)
     assert exported
     for node in exported.model.graph:  # these would show the user's folders
@@ -78,6 +81,14 @@ def _as_onnx(program: ExportedProgram, facts: dict[str, str]) -> tuple[bytes, Ru
     content = exported.model_proto.SerializeToString()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     return content, lambda pixels: torch.from_numpy(session.run(None, {"pixels": pixels.numpy()})[0])
+
+
+def _adaptive_max(x: Tensor, sides: list[int]) -> tuple[Tensor, Tensor]:
+    """ONNX has no adaptive max pooling. The positions are left at 0, so a model that uses them fails the check."""
+    for axis, side in zip((-2, -1), sides, strict=True):
+        bounds = Geometry(output_size=side).bounds(x.shape[axis])
+        x = torch.stack([x.narrow(axis, start, stop - start).amax(axis) for start, stop in bounds], axis)
+    return x, torch.zeros_like(x, dtype=torch.int64)
 
 
 @contextmanager

@@ -30,7 +30,7 @@ def train_again(plan: Plan, trial: Trial, device: str, progress: Progress) -> tu
         keys = StoreKeys(plan.registry, store)
         dispatcher = Dispatcher(pool, keys.plugins, execution.timeout, progress.say)
         for_gpu = execution.capture and machine.device == "cuda"
-        preflight = run_preflight(plan, keys, store, dispatcher, progress.say, for_gpu)
+        preflight = run_preflight(plan, keys, store, dispatcher, Progress(quiet=True).say, for_gpu)
         workers = Workers(dispatcher, machine, lambda: 1)
         runner = TrialRunner(plan, preflight, keys, store, workers, Options(device, 1), progress)
         outcome = runner.run([trial])[trial]

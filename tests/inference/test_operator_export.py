@@ -1,4 +1,5 @@
 import onnxruntime
+import pytest
 import torch
 from torch import nn
 
@@ -32,7 +33,7 @@ def built_ins():
 
 def test_every_built_in_operator_exports_also_after_it_was_traced(tmp_path):
     modules = dict(built_ins()) | {"sorting": create_operator("t-max-avg", output_size=1)}
-    model = SideBySide(modules).eval()
+    model = SideBySide(modules | {"a model's own": nn.AdaptiveMaxPool2d((4, 2))}).eval()
     expected = model(X).detach()
     torch.jit.trace(model, X, check_trace=False)
     program = torch.export.export(model, (X,))
@@ -40,3 +41,20 @@ def test_every_built_in_operator_exports_also_after_it_was_traced(tmp_path):
     export_model(model, X.shape[1:], {}, tmp_path / "all.onnx")
     [found] = onnxruntime.InferenceSession(tmp_path / "all.onnx").run(None, {"pixels": X.numpy()})
     torch.testing.assert_close(torch.from_numpy(found), expected, atol=1e-4, rtol=1e-4)
+
+
+class Noisy(nn.Module):
+    def forward(self, x):
+        return torch.rand_like(x).flatten(1)
+
+
+class OtherWhenExported(nn.Module):
+    def forward(self, x):
+        return x.flatten(1) * (-9 if torch.compiler.is_exporting() else 9)
+
+
+@pytest.mark.parametrize(("model", "message"), [(Noisy, "another result each time"), (OtherWhenExported, "differ by")])
+def test_a_file_that_would_not_match_is_not_written(tmp_path, model, message):
+    with pytest.raises(InputError, match=message):
+        export_model(model(), (1, 2, 2), {}, tmp_path / "model.pt2")
+    assert not (tmp_path / "model.pt2").exists()
