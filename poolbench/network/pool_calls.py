@@ -119,7 +119,8 @@ def _without_infinite_padding(pool: PoolCall, geometry: Geometry, recording: Rec
     given = _arguments(pad, ("pad", "mode", "value"))
     if math.isfinite(given.get("value") or 0):
         return pool
-    left, _, top, *_ = [*given["pad"], 0, 0]
+    sides: list[int] = [*given["pad"], 0, 0]
+    left, top = sides[0], sides[2]
     source = pad.inputs[0]
     if left == top and 2 * (padding := geometry.padding + left) <= geometry.size:
         for ceil_mode in (False, True):

@@ -33,7 +33,7 @@ class Declarations(Section):
     mixes_channels: Annotated[bool, Field(description="For `check`: its channels are meant to mix.")] = False
 
 
-class ModuleOperator(Declarations, Operator):  # type: ignore[misc]
+class ModuleOperator(Declarations, Operator):
     """Your own `nn.Module`, unchanged."""
 
     name = "module"
