@@ -1,4 +1,4 @@
-"""How planning, comparing and reporting grow with the number of trials.
+"""How comparing and reporting grow with the number of trials.
 
 One small study is trained; the large reports repeat its trials over more settings and seeds.
 """
@@ -48,14 +48,12 @@ def main() -> None:
     for settings in (10, 100):
         large = enlarge(small, settings)
         Path("report.json").write_text(large.model_dump_json(), encoding="utf-8")
-        rates = f"training.learning_rate={[(number + 1) / 1e4 for number in range(settings)]}"
         times = [
-            seconds("run", "study.yaml", "--dry-run", "--set", f"seeds={SEEDS}", "--set", rates),
             seconds("compare", "report.json"),
             seconds("report", "report.json", "--format", "html", "--output", "page.html"),
         ]
         rows.append([len(large.trials), *times, Path("page.html").stat().st_size / 1e6])
-    print(tabulate(rows, ["trials", "plan, s", "compare, s", "HTML, s", "HTML, MB"], "github", floatfmt=".1f"))
+    print(tabulate(rows, ["trials", "compare, s", "HTML, s", "HTML, MB"], "github", floatfmt=".1f"))
 
 
 if __name__ == "__main__":

@@ -161,6 +161,9 @@ class PaperTable:
             notes.append(f"Chosen on validation data: {'; '.join(chosen)}.")
         if any(cell.standing.mean is not None and _is_incomplete(cell.standing) for cell in cells):
             notes.append("* Some of its trials failed or did not run.")
+        settings = [setting for report in self._reports for setting in report.settings]
+        if "Params" in costs and any(each.config.get("architecture", {}).get("freeze") for each in settings):
+            notes.append("Params leaves out frozen weights.")
         if "Mult-adds" in costs:
             notes.append("Multiply-adds are those of convolutions and matrix products, for one image.")
         if _LATENCY in costs:
