@@ -49,5 +49,15 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor], classifiers: S
     if extra := [name for name in weights if name not in own and not is_within(name, _CLASSIFIER_NAMES)]:
         raise InputError(f"the pretrained weights do not fit: the model has no {extra[0]}; {advice}")
     loaded = {name: weights[name] for name in own if name not in misfits and not is_within(name, fresh)}
-    model.load_state_dict(loaded, strict=False)
+    load_some(model, loaded)
     return frozenset(loaded)
+
+
+def load_some(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """Through the model's own `state_dict`, which carries the versions that some layers demand, as MNASNet does."""
+    if tensors:
+        state = model.state_dict()
+        for name in state.keys() - tensors.keys():
+            del state[name]
+        state.update(tensors)
+        model.load_state_dict(state, strict=False)

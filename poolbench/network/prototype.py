@@ -19,7 +19,7 @@ from poolbench.network.freezing import (
     recalling,
     set_weights,
 )
-from poolbench.network.pretrained import Preprocess, load_weights
+from poolbench.network.pretrained import Preprocess, load_some, load_weights
 from poolbench.network.python_state import is_library
 from poolbench.network.random_streams import CPU, seed_everything, stream_seed
 from poolbench.network.recording import Recording, Value, record
@@ -112,7 +112,7 @@ class Prototype:
                 for name, tensor in self._model.state_dict().items()
                 if name in self.pretrained or name.rpartition(".")[0] in self.frozen.modules
             }
-            model.load_state_dict(given, strict=False)
+            load_some(model, given)
             set_weights(model, shared)
         for path in self.frozen.modules:
             keep_in_evaluation(model.get_submodule(path))

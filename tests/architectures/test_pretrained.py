@@ -99,6 +99,13 @@ def test_a_file_gives_the_backbone_and_the_seed_gives_a_classifier_for_other_cla
     assert not torch.equal(models[0][4].weight, models[1][4].weight)
 
 
+def test_a_model_that_checks_the_version_of_its_weights_takes_them(tmp_path):
+    saved = torchvision.models.mnasnet0_5(num_classes=7).state_dict()
+    save_file(saved, "mnasnet.safetensors")
+    architecture = TorchvisionModel(model="mnasnet0_5", pretrained=tmp_path / "mnasnet.safetensors", input_size=64)
+    assert torch.equal(assemble(spec(architecture), 0).layers.layers[0].weight, saved["layers.0.weight"])
+
+
 class Marker:
     def __reduce__(self):
         return open, ("unpickled", "w")
