@@ -9,7 +9,7 @@ import pickle
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,7 @@ from poolbench.training.cohort import WorkerContext
 from poolbench.training.devices import set_up
 from poolbench.workers.process import Job
 
-seconds = Counter[str]()
+seconds = defaultdict[str, float](float)
 running: list[str] = []
 
 

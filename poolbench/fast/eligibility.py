@@ -98,7 +98,9 @@ def _shared_tensor(trial: TrialState, bystander: TrialState, buffers: dict[str, 
     """
     own = {each.data_ptr() for each in trial.network.tensors().values() if each.numel()}
     model = bystander.network.model
-    changing = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
+    changing: list[tuple[str, Tensor]] = [
+        (name, weight) for name, weight in model.named_parameters() if weight.requires_grad
+    ]
     changing += [(name, each) for name, each in model.named_buffers() if not torch.equal(each, buffers.get(name, each))]
     return next((name for name, tensor in changing if tensor.data_ptr() in own), None)
 

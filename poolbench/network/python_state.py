@@ -141,7 +141,8 @@ class Snapshot:
             for key in attributes if isinstance(attributes, dict) else ():
                 self._note(f"{path}.{key}", vars(value), key)
             has_slots = bool(getattr(type(value), "__slots__", ()))
-            if attributes is None or has_slots or type(value).__reduce__ is not object.__reduce__:
+            pickles_itself = getattr(type(value), "__reduce__", None) is not object.__reduce__
+            if attributes is None or has_slots or pickles_itself:
                 self.values[f"{path}.<state>"] = self._summary(path, _hidden_state(value))
 
     def _visit_module(self, path: str, module: nn.Module) -> None:

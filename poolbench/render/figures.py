@@ -133,7 +133,7 @@ class Figures:
                 scores[each.learning_rate or 0].append((each.mean(self.metric) or 0) * self._shown.scale)
             rates = sorted(scores)
             lines += axes.plot(rates, [best(scores[rate]) for rate in rates], marker=".", color=colour)
-            if (rate := entry.learning_rate) in scores:
+            if (rate := entry.learning_rate) and rate in scores:
                 axes.plot(rate, best(scores[rate]), "o", color=colour, fillstyle="none", markersize=9)
         rates = sorted({each.learning_rate or 0 for each in tried})
         axes.set(xscale="log", xlabel="learning rate", ylabel=f"validation {self._shown.heading}")

@@ -163,7 +163,7 @@ def _shortened(batches_class: type[Batches], steps: int, images: Indices | None,
             evaluated = self._evaluation_batch * min(max(steps // 4, 2), 16)
             log.sizes = min(count, len(train)), evaluated if len(validation) else 0, evaluated
             log.evaluation_batch = self._evaluation_batch
-            self.parts = self.parts._make(np.resize(train if images is None else images, size) for size in log.sizes)
+            self.parts = Parts(*(np.resize(train if images is None else images, size) for size in log.sizes))
 
         def training(self, epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
             log.steps[epoch] = []

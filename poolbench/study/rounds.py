@@ -50,7 +50,7 @@ class Rounds:
 
     def tested(self) -> list[Trial]:
         """By setting, then by seed and fold."""
-        places, by_setting = {seed: place for place, seed in enumerate(self.seeds)}, defaultdict(list)
+        places, by_setting = {seed: place for place, seed in enumerate(self.seeds)}, defaultdict[str, list[Trial]](list)
         for entry in self.entries:
             by_setting[entry.setting_name] += entry.trials.values()
         return [

@@ -3,7 +3,7 @@
 import shutil
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -32,7 +32,8 @@ SHORT_WORK = 1.5e10
 """Multiply-adds that one core trains in about the time that another worker takes to start."""
 
 
-class Workers(NamedTuple):
+@dataclass(frozen=True)
+class Workers:
     dispatcher: Dispatcher
     machine: Machine
     count: Callable[[], int]
@@ -133,8 +134,10 @@ class TrialRunner:
         return cohort.of(key for key in cohort.trials if key not in self._outcomes)
 
     def _train(self, pending: list[Cohort], may_diverge: bool) -> None:
-        progress, (dispatcher, machine, workers) = self._progress, self._workers
-        jobs = [[cohort] for cohort in pending] if self._is_timed else side_by_side(pending, machine.device, workers())
+        progress, dispatcher, device = self._progress, self._workers.dispatcher, self._workers.machine.device
+        jobs = (
+            [[cohort] for cohort in pending] if self._is_timed else side_by_side(pending, device, self._workers.count())
+        )
         waiting = deque(jobs)
 
         def advance(cohorts: list[Cohort], done: float) -> None:

@@ -21,7 +21,7 @@ class SharedBackboneModel(CohortModel):
     """An audit runs the whole network, which is the very cost to be saved, so it takes few images.
 
     A process audits each operator when it first meets it, and the first of them on a full batch. In every cohort, one
-    trial is then audited before epochs 1, 4, 16 and so on, and the trials take turns.
+    trial is then audited before each epoch, and the trials take turns.
     """
 
     def __init__(self, trials: Sequence[TrialState], batches: Batches, features: Features, kernels: bool) -> None:
@@ -33,8 +33,7 @@ class SharedBackboneModel(CohortModel):
 
     def start_epoch(self, steps_taken: int) -> None:
         epoch = steps_taken // self._batches.steps + 1
-        audits = (epoch.bit_length() - 1) // 2
-        turn = (2 * self.trials[0].seed + audits) % len(self._tails) if epoch == 4**audits else None
+        turn = (self.trials[0].seed + epoch) % len(self._tails)
         parts = self._batches.parts
         evaluated = parts.validation if len(parts.validation) else parts.train
         for number, tail in enumerate(self._tails):
