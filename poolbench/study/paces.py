@@ -55,7 +55,7 @@ class Paces:
         self._cohorts: dict[_Kind, list[Cohort]] = defaultdict(list)
         for cohort in cohorts:
             self._cohorts[_Kind.of(cohort)].append(cohort)
-        dispatcher, machine, count = workers
+        dispatcher, machine, count = workers.dispatcher, workers.machine, workers.count
         chosen, width = self._chosen(), 1 if work < SHORT_WORK else min(count(), len(cohorts), _MOST_WORKERS)
         budget = min(_WORK_OF_AN_EPOCH[machine.device], work * _SHARE_OF_THE_STUDY)
 
