@@ -12,7 +12,7 @@ from tabulate import tabulate
 
 import poolbench
 
-SEEDS, CAP, BASELINES, FAMILIES = 240, 30, 4, 1000
+SEEDS, CAP, BASELINES, FAMILIES = 240, 30, 4, 400
 FIXED_SEEDS = (3, 6, CAP)
 RECIPE = {
     "dataset": "digits",

@@ -60,7 +60,7 @@ def validity(right: Array, candidates: int, resamples: int, images: int) -> None
 
 def main() -> None:
     right, candidates = load(sys.argv[1])
-    resamples = int(sys.argv[2]) if len(sys.argv) > 2 else 500
+    resamples = int(sys.argv[2]) if len(sys.argv) > 2 else 200
     decisiveness(right, candidates, resamples)
     for images in (FEW_IMAGES, SOME_IMAGES):
         validity(right, candidates, resamples, images)

@@ -1,8 +1,9 @@
 """How soon a tuned verdict comes: poolbench, against the tuned script on the same grid with every seed of the cap.
 
-python benchmarks/verdict.py [poolbench] [eager] [compiled] [verdicts]
+python benchmarks/verdict.py [decided] [answered] [eager] [compiled] [verdicts]
 
-POOLBENCH_DATA must hold cifar10.npz. The script's time is scaled up from one seed of the whole grid. For `verdicts`,
+POOLBENCH_DATA must hold cifar10.npz. `decided` and `answered` are poolbench's two ways to stop.
+The script's time is scaled up from one seed of the whole grid. For `verdicts`,
 the script chooses on a few seeds of the grid, and then trains its choices on all seeds.
 """
 
@@ -41,17 +42,20 @@ def write_data(folder: Path) -> Path:
     return folder / "data.npz"
 
 
-def time_poolbench(data: Path) -> float:
+def time_poolbench(data: Path, when: str) -> float:
     study = recipe(STUDY, data) | {
         "operators": [{"name": "alpha", "alpha": ALPHAS}],
         "tune": {"learning_rate": RATES},
         "seeds": "auto",
-        "stopping": {"max_seeds": CAP},
+        "stopping": {"max_seeds": CAP, "when": when},
     }
-    (data.parent / "recipe.yaml").write_text(json.dumps(study), encoding="utf-8")
-    _, seconds = run_cold(["-m", "poolbench", "run", "recipe.yaml", "--out", "out", "--device", "cpu"], data.parent)
-    report = poolbench.load_report(data.parent / "out")
-    print(f"poolbench: {seconds:.0f} s for {len(report.tuning)} trials to tune and {len(report.trials)} to test")
+    (folder := data.parent / when).mkdir()
+    (folder / "recipe.yaml").write_text(json.dumps(study), encoding="utf-8")
+    _, seconds = run_cold(["-m", "poolbench", "run", "recipe.yaml", "--out", "out", "--device", "cpu"], folder)
+    report = poolbench.load_report(folder / "out")
+    print(
+        f"poolbench, {when}: {seconds:.0f} s for {len(report.tuning)} trials to tune and {len(report.trials)} to test"
+    )
     print("  chose", ", ".join(f"{each.label} at {each.learning_rate}" for each in report.leaderboard))
     for pair in report.comparisons:
         print(f"  against {pair.baseline}: {100 * (pair.difference or 0):+.2f}, {pair.verdict}, {pair.seeds} seeds")
@@ -99,13 +103,13 @@ def script_verdicts(data: Path) -> None:
 def main() -> None:
     if "POOLBENCH_DATA" not in os.environ:
         sys.exit("Set POOLBENCH_DATA to a folder that holds cifar10.npz: on noise there is no verdict to reach.")
-    ways = sys.argv[1:] or ["poolbench", "eager", "compiled", "verdicts"]
+    ways = sys.argv[1:] or ["decided", "answered", "eager", "compiled", "verdicts"]
     with tempfile.TemporaryDirectory() as folder:
         data = write_data(Path(folder))
-        ours = time_poolbench(data) if "poolbench" in ways else None
+        ours = {when: time_poolbench(data, when) for when in ("decided", "answered") if when in ways}
         theirs = [time_script(data, mode) for mode in ("eager", "compiled") if mode in ways]
-        if ours and theirs:
-            print(f"{min(theirs) / ours:.1f}× sooner; the target is {TARGET}×")
+        for when, seconds in ours.items() if theirs else ():
+            print(f"{when} {min(theirs) / seconds:.1f}× sooner; the target is {TARGET}×")
         if "verdicts" in ways:
             script_verdicts(data)
 
