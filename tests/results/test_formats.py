@@ -64,3 +64,14 @@ def test_a_format_1_store_opens_whole():
 def test_other_files_are_refused_by_cause(write, change, message):
     with pytest.raises(InputError, match=message):
         load_report(write("report.json", change(json.loads((FIXTURES / "report.json").read_text(encoding="utf-8")))))
+
+
+def test_a_format_2_report_opens_whole_with_its_predictions_and_is_judged_as_it_was(cli):
+    folder = FIXTURES.with_name("format-2")
+    report, written = load_report(folder), json.loads((folder / "report.json").read_bytes())
+    assert holds(report.model_dump(mode="json"), written)
+    accuracies = [(each.predicted == each.label).mean() for each in report.predictions().values()]
+    assert accuracies == pytest.approx([trial.metrics["accuracy"] for trial in report.trials])
+    (pair,) = json.loads(cli("compare", folder, "--format", "json").stdout)["comparisons"]
+    assert pair["interval"] == pytest.approx(written["comparisons"][0]["interval"])
+    assert cli("compare", folder, folder).exit_code == 0
