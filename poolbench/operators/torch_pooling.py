@@ -9,7 +9,9 @@ from poolbench.plugin import Geometry, at_least_float32
 
 def is_exporting() -> bool:
     """Whether torch.export or the older, tracing ONNX exporter is running. ONNX lacks some of torch's operations."""
-    return torch.compiler.is_exporting() or (torch._C._is_tracing() and torch.onnx.is_in_onnx_export())
+    if torch.compiler.is_compiling():
+        return torch.compiler.is_exporting()
+    return torch._C._is_tracing() and torch.onnx.is_in_onnx_export()
 
 
 def max_pool(x: Tensor, geometry: Geometry) -> Tensor:

@@ -36,7 +36,7 @@ def test_a_shipped_recipe_plans_and_a_shrunken_copy_trains(name, run, stripes, n
         small |= {"operators": small["operators"][-2:-1], "baselines": small.get("baselines", [])[:1]}
         if small["architecture"].get("pretrained"):
             needs_weights(small["architecture"]["model"])
-    if "resnet" in name or "deep-cnn" in name:  # each variant takes seconds
+    if any(word in name for word in ("resnet", "deep-cnn", "alexnet")):  # each variant takes seconds
         small |= {"operators": small["operators"][-1:], "baselines": []}
     if "speedrun" in name:  # bfloat16 is slow on most CPUs
         changes["architecture.width"] = 4

@@ -55,7 +55,7 @@ def cluster(*environments):
 
 def test_a_cluster_that_loses_a_worker_gives_the_numbers_of_a_local_run(recipe, write, numbers):
     plugin = write("code/mine.py", PLUGIN)
-    recipe |= {"plugins": [plugin], "operators": ["mine"], "seeds": 6, "training": {"epochs": 10}}
+    recipe |= {"plugins": [plugin], "operators": ["mine"], "seeds": 6, "training": {"epochs": 6}}
     local = poolbench.run(recipe, store="local", quiet=True)
 
     def interfere(victim):

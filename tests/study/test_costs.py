@@ -53,6 +53,7 @@ def test_on_a_gpu_the_kernels_are_queued_behind_a_wait_and_timed_by_events(monke
 @pytest.mark.usefixtures("with_costs")
 def test_an_unsteady_figure_is_neither_stored_nor_shown_and_a_steady_one_is_kept(cli, run, recipe, monkeypatch):
     recipe |= {"seeds": 1, "training": {"epochs": 1}}
+    monkeypatch.setattr(stopwatch, "MOST_SPREAD", 0.1)
     figures = iter(stopwatch.Figure(7.654321, 0.5) for _ in count())
     with monkeypatch.context() as patch:
         patch.setattr(stopwatch.Figure, "of", lambda blocks: next(figures))

@@ -32,7 +32,7 @@ def test_a_partial_report_goes_beside_a_finished_one_until_the_study_ends(put):
 
 def test_a_partial_report_replaces_a_partial_one(put):
     assert put(1, partial=True) == put(2, partial=True) == put(2) == OUT
-    assert sorted(path.name for path in OUT.iterdir()) == ["report.html", "report.json"]
+    assert sorted(path.name for path in OUT.iterdir()) == ["predictions.npz", "report.html", "report.json"]
 
 
 @pytest.mark.parametrize("second", [{"epochs": 2}, {"epochs": 1, "value": None}], ids=["other recipe", "with failures"])

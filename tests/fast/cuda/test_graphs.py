@@ -19,7 +19,7 @@ STUDIES = {
         "augment": {"flip": True, "crop": 2, "rotate": 5},
         "training": {"optimizer": "sgd", "nesterov": True, "schedule": "one-cycle", "precision": "mixed"},
     },
-    "batch-norm": {"architecture": {"name": "skin-cnn", "input_size": 8}, "training": {"l2": {"layer": "dense1"}}},
+    "batch-norm": {"architecture": {"name": "speedrun-cnn", "width": 4}, "training": {"l2": {"layer": "conv1_1"}}},
 }
 AWKWARD = """
     import random
@@ -45,7 +45,9 @@ AWKWARD = """
 
 
 @pytest.fixture
-def study(recipe):
+def study(recipe, stripes):
+    recipe |= {"dataset": stripes(train=60, test=12)}
+
     def study(name):
         training = {"epochs": 2, **STUDIES[name]["training"]}
         return recipe | STUDIES[name] | {"operators": OPERATORS, "baselines": ["max"], "seeds": 1, "training": training}
@@ -132,7 +134,8 @@ BUILT_IN = [each for each in poolbench_operators() if each.name not in ("module"
 def test_every_operator_can_be_captured(gpu, graphs, run, recipe, trained):
     names = [each.name for each in BUILT_IN if not each.head_only and each.name != "identity"]
     report = run(recipe | {"operators": names, "baselines": [], "seeds": 1, "training": {"epochs": 1}}, device=gpu)
-    assert (report.ok, report.notes) == (True, [])
+    assert report.ok
+    assert {operator.fast_paths["graph"] for operator in report.settings[0].operators} == {None}
     assert len(graphs) == len(trained)
 
 
