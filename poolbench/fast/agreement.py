@@ -29,17 +29,19 @@ Observed = Mapping[str, Tensor | None]
 class Rounding(NamedTuple):
     bound: float
     """The relative error that is always allowed."""
+    gradient_bound: float
+    """The same for a gradient, which jumps wherever rounding moves a value across a ReLU's zero."""
     nudge: float
     """The relative change to the weights that stands for rounding."""
 
     @classmethod
     def of(cls, training: Training, device: torch.device) -> "Rounding":
         if training.precision == "float64":
-            return cls(1e-8, 1e-13)
+            return cls(1e-8, 1e-8, 1e-13)
         if training.precision == "mixed":
-            return cls(2e-2, 2**-9)
+            return cls(2e-2, 5e-2, 2**-9)
         # On a GPU, float32 convolutions may round their inputs to TF32's ten bits.
-        return cls(5e-3, 2**-11) if device.type == "cuda" else cls(1e-4, 1e-6)
+        return cls(5e-3, 2e-2, 2**-11) if device.type == "cuda" else cls(1e-4, 1e-3, 1e-6)
 
 
 class Disagreement(NamedTuple):
@@ -64,7 +66,10 @@ def disagreement(
         return Disagreement(f"{min(missing)} exists in only one of the two", is_certain=True)
     sizes = {name: size for name, size in sizes.items() if math.isfinite(size)}
     floor = _NEGLIGIBLE_GRADIENT * max((size for name, size in sizes.items() if _GRADIENT in name), default=0)
-    allowed = {name: rounding.bound * max(size, floor if _GRADIENT in name else 0) for name, size in sizes.items()}
+    allowed = {
+        name: rounding.gradient_bound * max(size, floor) if _GRADIENT in name else rounding.bound * size
+        for name, size in sizes.items()
+    }
     errors = {name: _distance(found[name], expected[name]) for name in sizes}
     if not (suspects := [name for name in sizes if not errors[name] <= allowed[name]]):
         return None

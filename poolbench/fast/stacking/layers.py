@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.fx.node import map_aggregate
 
 from poolbench.fast.convolutions import dense
+from poolbench.fast.stacking import batch_norm
 from poolbench.fast.stacking.parameter_buffer import ParameterBuffer
 
 
@@ -109,6 +110,8 @@ class BatchNorm(Affine):
         if layer.training:
             self.batches_seen.add_(1)
         weight, bias = self.weight.flatten(), self.flat_bias()
+        if layer.training and batch_norm.is_needed(x):
+            return batch_norm.batch_norm(x, (self.mean, self.variance), weight, bias, layer.momentum, layer.eps)
         y = F.batch_norm(wide, self.mean, self.variance, weight, bias, layer.training, layer.momentum, layer.eps)
         return y if x.dim() == 4 else y.unflatten(1, (self.trials, -1)).transpose(0, 1)
 
