@@ -17,6 +17,7 @@ from poolbench.recipe.sections import Training
 OUTPUT = "the output"
 _GRADIENT = "the gradient of "
 _NOISE_FACTOR = 10
+_MOST_NOISE_KEPT = 0.02
 _NEGLIGIBLE_GRADIENT = 0.01
 """As a share of the largest. A bias before BatchNorm has a gradient of 0, and so one of nothing but rounding."""
 _BEYOND_CHANCE = 100
@@ -56,9 +57,12 @@ def observe(scores: Tensor, gradients: Mapping[str, Tensor | None], buffers: Map
 
 
 def disagreement(
-    found: Observed, expected: Observed, nudged: Callable[[], Observed], rounding: Rounding
+    found: Observed, expected: Observed, nudged: Callable[[], Observed], rounding: Rounding, noise: dict[str, float]
 ) -> Disagreement | None:
-    """`nudged` computes `expected` again, from weights that are moved by `rounding.nudge`."""
+    """`nudged` computes `expected` again, from weights that are moved by `rounding.nudge`.
+
+    `noise` keeps the relative allowance that the last such run gave each result, which spares most later ones.
+    """
     sizes = {name: _norm(tensor) for name, tensor in expected.items() if tensor is not None}
     if not math.isfinite(sizes[OUTPUT]):  # the reference itself diverges, and a diverged trial is trained again
         return None
@@ -71,13 +75,17 @@ def disagreement(
         for name, size in sizes.items()
     }
     errors = {name: _distance(found[name], expected[name]) for name in sizes}
-    if not (suspects := [name for name in sizes if not errors[name] <= allowed[name]]):
+    if not (
+        suspects := [name for name in sizes if not errors[name] <= allowed[name] + noise.get(name, 0) * sizes[name]]
+    ):
         return None
     again = nudged()
+    allowances = {name: _NOISE_FACTOR * _distance(again[name], expected[name]) for name in sizes}
+    noise |= {name: min(_MOST_NOISE_KEPT, allowances[name] / size) for name, size in sizes.items() if size}
     for name in suspects:
         if not math.isfinite(errors[name]):
             return Disagreement(f"{name} was NaN or infinite", is_certain=True)
-        limit = allowed[name] + _NOISE_FACTOR * _distance(again[name], expected[name])
+        limit = allowed[name] + allowances[name]
         if errors[name] > limit:
             share = errors[name] / max(sizes[name], errors[name])
             is_certain = name == OUTPUT and errors[name] > _BEYOND_CHANCE * limit

@@ -34,6 +34,8 @@ class Twin:
         self.trial = TrialState(trial.spec, trial.training, trial.seed, device or trial.device)
         self._model, self._network = PlainModel(self.trial), self.trial.network
         self.rounding = Rounding.of(trial.training, trial.device)
+        self.noise: dict[bool, dict[str, float]] = {True: {}, False: {}}
+        """In training and in evaluation, how far rounding has been seen to move each result."""
 
     def follow(self, trial: TrialState) -> None:
         """Take the trial's state, and that of the random generators, as the start of each `run`."""
@@ -122,7 +124,7 @@ class Audit:
                 problem: Disagreement | None = Disagreement("other random numbers were drawn", is_certain=True)
             else:
                 nudged = partial(twin.run, images, targets, training, nudge=True)
-                problem = disagreement(found, expected, nudged, twin.rounding)
+                problem = disagreement(found, expected, nudged, twin.rounding, twin.noise[training])
             strikes = self._strikes[training]
             if not problem:
                 del strikes[number]
@@ -143,12 +145,12 @@ class Audit:
 
 
 class AuditedModel(CohortModel):
-    """Audits a fast model on admission, at the end of every epoch, and on the first batch of every evaluation."""
+    """Audits a fast model on admission, at the end of every epoch, and in its first validation and its tests."""
 
     def __init__(self, model: FastModel, batches: Batches) -> None:
         super().__init__(model.trials)
         self._model, self._batches, self._audit = model, batches, Audit(model)
-        self._is_admitted, self._step = False, 0
+        self._is_admitted, self._has_validated, self._step = False, False, 0
 
     def start_epoch(self, steps_taken: int) -> None:
         if not self._is_admitted:
@@ -171,10 +173,11 @@ class AuditedModel(CohortModel):
     @torch.no_grad()
     def predict(self, batches: Iterable[Tensor], tick: Callable[[], None] = lambda: None) -> Tensor:
         self.set_training(False)
-        scores = list[Tensor]()
+        scores, is_due = list[Tensor](), not (self._has_validated and self.trials[0].is_running)
+        self._has_validated = True
         for images in batches:
             tick()
-            is_audited = not scores or self._audit.is_undecided(training=False)
+            is_audited = (is_due and not scores) or self._audit.is_undecided(training=False)
             scores.append(self._audit.evaluate(images) if is_audited else self._model.scores(images))
         return torch.cat(scores, 1)
 

@@ -112,7 +112,7 @@ def _pace(rehearsal: Rehearsal, context: WorkerContext) -> Pace:
     if len(log.ends) < _EPOCHS or not log.evaluations:
         raise FloatingPointError("its trials diverged")
     train_size, validation_size, test_size = log.sizes
-    # The audit takes longest, and comes once an epoch. So it does in each evaluation's first batch.
+    # The audit takes longest, and comes once an epoch. It may also come in an evaluation's first batch.
     steps = [seconds for own in log.steps.values() for seconds in sorted(own)[: max(len(own) - 1, 1)]]
     per_image = float(np.mean(steps)) * len(log.steps[0]) / train_size
     whole_batches = [seconds for own in log.evaluations for seconds in own[1:]]

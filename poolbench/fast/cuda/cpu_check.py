@@ -28,7 +28,7 @@ def check_against_cpu(trial: TrialState, batches: Batches) -> None:
         on_cpu.follow(trial)
         found = on_device.run(images, targets, training=False)
         reference = partial(on_cpu.run, images.cpu(), targets.cpu(), training=False)
-        problem = disagreement(found, reference(), partial(reference, nudge=True), on_device.rounding)
+        problem = disagreement(found, reference(), partial(reference, nudge=True), on_device.rounding, {})
         if not problem or on_device.drew_random_numbers():
             _checked.add(name)
             return
