@@ -59,11 +59,10 @@ class StoreKeys:
             self._components[id(component)] = component, digest([self._engine, _described(component), code])
         return self._components[id(component)][1]
 
-    def setting(self, setting: Setting, data: Decoded, but_learning_rate: bool = False) -> str:
+    def setting(self, setting: Setting, data: Decoded) -> str:
         rest = setting.model_dump(mode="json", exclude={"dataset", "architecture"})
         del rest["evaluation"]["positive_class"]  # its metrics are worked out from the stored outcome
-        if but_learning_rate:
-            del rest["training"]["learning_rate"]
+        del rest["training"]["learning_rate"]  # each trial has its own, which its key adds
         return digest(
             [
                 rest,

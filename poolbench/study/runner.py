@@ -57,8 +57,7 @@ class TrialRunner:
         self._options, self._progress, self._execution = options, progress, plan.study.execution
         self._is_timed = plan.study.metric == "seconds"
         self._setting_keys = {
-            name: keys.setting(setting, preflight.data[name], but_learning_rate=True)
-            for name, setting in plan.settings.items()
+            name: keys.setting(setting, preflight.data[name]) for name, setting in plan.settings.items()
         }
         architectures = {name: keys.component(setting.architecture) for name, setting in plan.settings.items()}
         self._planner = CohortPlanner(

@@ -1,4 +1,7 @@
-"""`RankPool`'s kernels as custom operators, which `torch.compile` calls without looking inside."""
+"""`RankPool`'s kernels as custom operators, which `torch.compile` calls without looking inside.
+
+Both give channels_last maps, whatever they are given.
+"""
 
 import json
 from dataclasses import astuple
@@ -10,7 +13,7 @@ from torch import Tensor
 
 from poolbench.fast.kernels.launching import KernelError, serves
 from poolbench.fast.kernels.planning import plan_kernel
-from poolbench.fast.kernels.pooling import KernelPlan, map_gradient, pool
+from poolbench.fast.kernels.pooling import KernelPlan, empty_map, map_gradient, pool
 from poolbench.fast.kernels.rank_pools import RankPools
 from poolbench.operators.rank_pool import Mix, RankPool
 from poolbench.plugin import Geometry
@@ -39,11 +42,6 @@ def _plan(description: str, x: Tensor) -> KernelPlan | None:
     return plan if isinstance(plan := _plans.get(key), KernelPlan) else None
 
 
-def _like(x: Tensor, height: int, width: int) -> Tensor:
-    """Both operators give channels_last maps, whatever they are given."""
-    return torch.empty((*x.shape[:2], height, width), dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
-
-
 @torch.library.custom_op("poolbench::rank_pool", mutates_args=())
 def rank_pool(x: Tensor, description: str) -> Tensor:
     module = _module(description)
@@ -53,7 +51,7 @@ def rank_pool(x: Tensor, description: str) -> Tensor:
     except KernelError:
         pass
     y = module.pool(x)
-    return _like(y, *y.shape[2:]).copy_(y)
+    return empty_map(y, *y.shape).copy_(y)
 
 
 @torch.library.custom_op("poolbench::rank_pool_backward", mutates_args=())
@@ -64,17 +62,17 @@ def _rank_pool_backward(x: Tensor, dy: Tensor, description: str) -> Tensor:
             return map_gradient(x, dy, plan, [module.table(x)])
     except KernelError:
         pass
-    return _like(x, *x.shape[2:]).copy_(torch.func.vjp(module.pool, x)[1](dy)[0])
+    return empty_map(x, *x.shape).copy_(torch.func.vjp(module.pool, x)[1](dy)[0])
 
 
 @rank_pool.register_fake
 def _pooled_shape(x: Tensor, description: str) -> Tensor:
-    return _like(x, *map(_module(description).geometry.output, x.shape[2:]))
+    return empty_map(x, *x.shape[:2], *map(_module(description).geometry.output, x.shape[2:]))
 
 
 @_rank_pool_backward.register_fake
 def _gradient_shape(x: Tensor, dy: Tensor, description: str) -> Tensor:
-    return _like(x, *x.shape[2:])
+    return empty_map(x, *x.shape)
 
 
 def _remember(ctx: Any, inputs: tuple[Tensor, str], output: Tensor) -> None:

@@ -71,7 +71,7 @@ def _channels_last(x: Tensor) -> Tensor:
     return x if x.stride(3) == 1 else x.contiguous()
 
 
-def _map(like: Tensor, *shape: int) -> Tensor:
+def empty_map(like: Tensor, *shape: int) -> Tensor:
     return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last)
 
 
@@ -86,7 +86,7 @@ def _pool_with_derivatives(
 ) -> tuple[Tensor, Tensor, list[Tensor]]:
     """The pooled map, and its derivatives by each window's values and by each table. Those are empty if not needed."""
     (down, across), (images, channels, _, _), source = plan.axes, x.shape, _channels_last(x)
-    y = _map(x, images, channels, down.windows, across.windows)
+    y = empty_map(x, images, channels, down.windows, across.windows)
     rows = down.windows if needs_grad and not is_map_fixed else 0
     grads = x.new_empty(images, rows, down.size, across.windows, across.size, channels)
     regions = list(itertools.product(down.numbered_runs(), across.numbered_runs()))
@@ -105,7 +105,7 @@ def _pool_with_derivatives(
 
 
 def _gather_gradient(shape: torch.Size, dy: Tensor, grads: Tensor, axes: Axes) -> Tensor:
-    dx = _map(dy, *shape)
+    dx = empty_map(dy, *shape)
     rows, columns = (-(-(extent + a.padding) // a.stride) for extent, a in zip(shape[2:], axes, strict=True))
     launch(_backward, (rows, columns), (dx.permute(0, 2, 3, 1), _channels_last(dy), grads), axes)
     return dx
