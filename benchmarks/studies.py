@@ -3,7 +3,9 @@
 import json
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,9 @@ DEGREES, SHIFT = 20, 0.1
 ALPHAS = tuple(("alpha", alpha) for alpha in (0.25, 0.5, 0.65, 0.9))
 PARAMETER = {"avg-topk": "k", "t-max-avg": "k", "alpha": "alpha", "tempered": "temperature"}
 SHAPES = {"cifar10": (50_000, 32, 32, 3), "mnist": (60_000, 32, 32, 1), "skin": (165, 64, 64, 3)}
+SHAPES["cifar10-64"] = 50_000, 64, 64, 3
+STOCK = ("vgg11", "mobilenet_v3_small")
+"""Models that both sides take from torchvision."""
 
 
 def eight(k: int) -> tuple[Choice, ...]:
@@ -63,6 +68,9 @@ CPU_STUDIES = {
     "enhanced-cnn": replace(_WIDE, architecture="enhanced-cnn", images=4000),
     "skin-cnn": replace(_WIDE, architecture="skin-cnn", dataset="skin", batch_size=30, epochs=20, augment=True),
     "resnet18": replace(_WIDE, architecture="resnet18", images=8000),
+    "vgg11": replace(_WIDE, architecture="vgg11", images=4000, over_tuned=1.5),
+    "mobilenet-v3": replace(_WIDE, architecture="mobilenet_v3_small", dataset="cifar10-64", images=10_000, over_tuned=1.5),
+    "module": Study(operators=(*eight(k=3)[:4], ("module", 0)), over_tuned=1.5),
     "tiny": replace(_SMALL, images=500, epochs=2),
     "no-compiler": replace(_SMALL, operators=(*eight(k=3)[:4], ("tempered", 2.0)), images=5000, compiler=False),
     # Nothing is tuned on these.
@@ -127,16 +135,29 @@ def _noise(count: int, *shape: int) -> Arrays:
     return data
 
 
-_READERS = {"cifar10": lambda root: dict(np.load(root / "cifar10.npz")), "mnist": _mnist, "skin": _skin}
+def _cifar10(root: Path, zoom: int = 1) -> Arrays:
+    data = np.load(root / "cifar10.npz")
+    return {name: each.repeat(zoom, 1).repeat(zoom, 2) if each.ndim == 4 else each for name, each in data.items()}
+
+
+_READERS: dict[str, Callable[[Path], Arrays]] = {
+    "cifar10": _cifar10,
+    "cifar10-64": partial(_cifar10, zoom=2),
+    "mnist": _mnist,
+    "skin": _skin,
+}
 
 
 def recipe(study: Study, data: Path) -> dict[str, Any]:
     entries = [{"name": name, **({PARAMETER[name]: v} if name in PARAMETER else {})} for name, v in study.operators]
+    module = {"name": "module", "source": f"{Path(__file__).with_name('mix_pool.py')}:MixPool"}
+    entries, is_stock = [module if each["name"] == "module" else each for each in entries], study.architecture in STOCK
     sites = {"resnet18": {"sites": "stem"}, "skin-cnn": {"size": study.size, "sites": ["pool1", "pool2", "pool3"]}}
+    sites |= {"vgg11": {}, "mobilenet_v3_small": {"sites": "head"}}
     return {
         "name": "benchmark",
         "dataset": {"name": "npz", "path": str(data)},
-        "architecture": study.architecture,
+        "architecture": {"name": "torchvision", "model": study.architecture} if is_stock else study.architecture,
         "pool": sites.get(study.architecture, {"size": study.size}),
         "baselines": entries[:4] if len(entries) > 4 else [],
         "operators": entries[4:] or entries,

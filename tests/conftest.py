@@ -49,11 +49,11 @@ def kernels_everywhere(monkeypatch):
     for name in (
         "convolutions.dense._LEAST_IMAGES",
         "convolutions.dense._LEAST_MULTIPLY_ADDS",
-        "convolutions.narrow._LEAST_MULTIPLY_ADDS",
+        "convolutions.depthwise._LEAST_MULTIPLY_ADDS",
+        "convolutions.direct._LEAST_MULTIPLY_ADDS",
         "convolutions.winograd._LEAST_CHANNELS",
         "convolutions.winograd._LEAST_TILES",
-        "stacking.convolution._LEAST_IMAGES",
-        "stacking.convolution._LEAST_CHANNELS",
+        "fusion.layers._LEAST_NORMALISED",
     ):
         monkeypatch.setattr(f"poolbench.fast.{name}", 0)
 
@@ -63,7 +63,7 @@ def without_avx512(monkeypatch):
     target, features = machine_code._host()
     fewer = type(features)({name: on and "512" not in name for name, on in features.items()})
     monkeypatch.setattr(machine_code, "_host", lambda: (target, fewer))
-    for name in ("_checked", "_built"):  # uncached, so that no kernel crosses into or out of this test
+    for name in ("_plan", "_built"):  # uncached, so that no kernel crosses into or out of this test
         monkeypatch.setattr(products, name, getattr(products, name).__wrapped__)
 
 

@@ -16,6 +16,7 @@ from poolbench.recipe.sections import Training
 
 OUTPUT = "the output"
 _GRADIENT = "the gradient of "
+_PIECE_VALUES = 2**20
 _NOISE_FACTOR = 10
 _MOST_NOISE_KEPT = 0.02
 _NEGLIGIBLE_GRADIENT = 0.01
@@ -94,8 +95,15 @@ def disagreement(
 
 
 def _norm(tensor: Tensor) -> float:
+    """In the tensor's own precision, which is much faster, unless its squares leave that range."""
+    if tensor.dtype == torch.float32 and 1e-12 < (norm := float(torch.linalg.vector_norm(tensor))) < math.inf:
+        return norm
     return float(torch.linalg.vector_norm(tensor.double()))
 
 
 def _distance(a: Tensor | None, b: Tensor | None) -> float:
-    return math.inf if a is None or b is None or a.shape != b.shape else _norm(a.to(b) - b)
+    if a is None or b is None or a.shape != b.shape:
+        return math.inf
+    # A piece at a time, so that the differences of large weights stay in the cache.
+    pieces = (torch.atleast_1d(each).chunk(1 + b.numel() // _PIECE_VALUES) for each in (a.to(b), b))
+    return math.hypot(*(_norm(ours - theirs) for ours, theirs in zip(*pieces, strict=True)))

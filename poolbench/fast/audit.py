@@ -26,6 +26,11 @@ from poolbench.training.trial_state import TrialState
 STRIKES = 3
 """A disagreement that could be chance is a mismatch once it has occurred in this many batches in a row."""
 
+_MOST_DRAWS = 2**18
+_SAMPLE_IMAGES = 4
+_STEPS_BETWEEN_FULL_AUDITS = 128
+"""Where a twin's step is slow, audits between these take a few images of the batch, and so cost about 5% at most."""
+
 
 class Twin:
     """A trial's network once more, run as it was written."""
@@ -107,6 +112,16 @@ class Audit:
     def evaluate(self, images: Tensor) -> Tensor:
         return self._check(partial(self._model.scores, images), images, None)
 
+    def sample(self, images: Tensor, targets: Tensor | None) -> None:
+        """Audit a pass over the first few images of a batch, and undo it. With `targets`, it is a training step's."""
+        model, images = self._model, images[:_SAMPLE_IMAGES]
+        with _buffers_and_streams_undone(model.trials):
+            if targets is None:
+                self.evaluate(images)
+            else:
+                targets = targets[:_SAMPLE_IMAGES]
+                self._check(partial(model.backward, images, targets), images, targets)
+
     def _check(self, compute: Callable[[], Tensor], images: Tensor, targets: Tensor | None) -> Tensor:
         model, training = self._model, targets is not None
         for twin, trial in zip(self._twins, model.trials, strict=True):
@@ -147,10 +162,12 @@ class Audit:
 class AuditedModel(CohortModel):
     """Audits a fast model on admission, at the end of every epoch, and in its first validation and its tests."""
 
-    def __init__(self, model: FastModel, batches: Batches) -> None:
+    def __init__(self, model: FastModel, batches: Batches, may_sample: bool = False) -> None:
+        """With `may_sample`, an audit soon after one of a whole batch takes only a few images of its batch."""
         super().__init__(model.trials)
         self._model, self._batches, self._audit = model, batches, Audit(model)
         self._is_admitted, self._has_validated, self._step = False, False, 0
+        self._may_sample, self._steps_unaudited = may_sample, 0
 
     def start_epoch(self, steps_taken: int) -> None:
         if not self._is_admitted:
@@ -161,12 +178,17 @@ class AuditedModel(CohortModel):
         self._step = 0
 
     def step(self, images: Tensor, targets: Tensor) -> Tensor:
-        self._step += 1
+        self._step, self._steps_unaudited = self._step + 1, self._steps_unaudited + 1
         # A short last batch bypasses the graph and the compiled code, so the last full one is audited.
-        if self._step != max(self._batches.full_steps, 1) and not self._audit.is_undecided(training=True):
-            return self._model.step(images, targets)
-        scores = self._audit.step(images, targets)
-        for number, trial in enumerate(self.trials):
+        is_due = self._step == max(self._batches.full_steps, 1)
+        is_sampled = is_due and self._may_sample and self._steps_unaudited < _STEPS_BETWEEN_FULL_AUDITS
+        if is_sampled:
+            self._audit.sample(images, targets)
+        if (is_due and not is_sampled) or self._audit.is_undecided(training=True):
+            scores, self._steps_unaudited = self._audit.step(images, targets), 0
+        else:
+            scores = self._model.step(images, targets)
+        for number, trial in enumerate(self.trials if is_due else []):
             trial.progress.note_paths(self._model.paths(number))
         return scores
 
@@ -174,10 +196,12 @@ class AuditedModel(CohortModel):
     def predict(self, batches: Iterable[Tensor], tick: Callable[[], None] = lambda: None) -> Tensor:
         self.set_training(False)
         scores, is_due = list[Tensor](), not (self._has_validated and self.trials[0].is_running)
-        self._has_validated = True
+        is_sampled, self._has_validated = self._may_sample and self._has_validated, True
         for images in batches:
             tick()
-            is_audited = (is_due and not scores) or self._audit.is_undecided(training=False)
+            if is_due and is_sampled and not scores:
+                self._audit.sample(images, None)
+            is_audited = (is_due and not is_sampled and not scores) or self._audit.is_undecided(training=False)
             scores.append(self._audit.evaluate(images) if is_audited else self._model.scores(images))
         return torch.cat(scores, 1)
 
@@ -217,14 +241,32 @@ def undone(trials: Sequence[TrialState]) -> Iterator[Callable[[], None]]:
         undo()
 
 
+@contextmanager
+def _buffers_and_streams_undone(trials: Sequence[TrialState]) -> Iterator[None]:
+    device = trials[0].device
+    buffers = [(buffer, buffer.clone()) for trial in trials for buffer in trial.network.model.buffers()]
+    sources = [stream.source(device) for trial in trials for stream in trial.network.own_streams()]
+    random_state, states = RandomState.now(device), [source.get_state() for source in sources]
+    yield
+    for buffer, before in buffers:
+        buffer.detach().copy_(before)
+    for source, state in zip(sources, states, strict=True):
+        source.set_state(state)
+    random_state.restore(device)
+
+
 @torch.no_grad()
 def _scatter(trial: TrialState, relative: float, absolute: float, *stream: object) -> None:
     """Move each weight at random, by about `relative` times its size and by about `absolute`."""
     source, frozen = generator(*stream), trial.network.frozen()
     for weight in trial.network.model.parameters():
         if weight.is_floating_point() and weight not in frozen:
-            noise = torch.empty(weight.shape).uniform_(-2, 2, generator=source).to(weight)
-            weight.addcmul_(noise, weight.abs() * relative + absolute)
+            # Drawing is slow, so a large weight's rows go in blocks that share their random numbers.
+            rows = torch.atleast_1d(weight)
+            blocks = rows.split(max(_MOST_DRAWS * len(rows) // max(rows.numel(), 1), 1))
+            noise = torch.empty(blocks[0].shape).uniform_(-2, 2, generator=source).to(weight)
+            for block in blocks:
+                block.addcmul_(noise[: len(block)], block.abs().mul_(relative).add_(absolute))
 
 
 def _stream_states(trial: TrialState) -> list[Tensor]:

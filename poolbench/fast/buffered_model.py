@@ -36,7 +36,8 @@ class BufferedModel(FastModel):
         self._operators = ParameterBuffer(operators, like)
         self._module: nn.Module
         if STACKING in paths:
-            self._module = Stack(models, self._layers, KERNELS in paths, CONVOLUTIONS in paths)
+            own_layers_for = training.batch_size if CONVOLUTIONS in paths else None
+            self._module = Stack(models, self._layers, KERNELS in paths, own_layers_for)
         else:
             self._module = _AsWritten(*models)
             if KERNELS in paths:
@@ -64,20 +65,26 @@ class BufferedModel(FastModel):
         return self.uncaptured_step(images, targets)
 
     def uncaptured_step(self, images: Tensor, targets: Tensor) -> Tensor:
+        scores = self.backward(images, targets)
+        for optimizer in self._optimizers:
+            optimizer.step()
+        return scores
+
+    def backward(self, images: Tensor, targets: Tensor) -> Tensor:
         scores = self.scores(images)
         gradients = torch.autograd.grad(cross_entropy(scores, targets), self._leaves, allow_unused=True)
         if any(gradient is None for gradient in gradients):  # torch's optimisers skip such a weight, and ours cannot
             reason = "in some steps a weight gets no gradient"
             raise PathFailure([trial.key for trial in self.trials], BUFFERED_PATHS, reason)
-        torch._foreach_copy_(self._leaf_gradients, gradients)
+        pairs = zip(self._leaf_gradients, gradients, strict=True)  # our own layers write some in place
+        if elsewhere := [(place, found) for place, found in pairs if place.data_ptr() != found.data_ptr()]:
+            torch._foreach_copy_(*zip(*elsewhere, strict=True))
         if self.training.l2 and self._penalised is not None and self._penalised.requires_grad:
             buffer = self._layers if id(self._penalised) in self._layers.gradient_places else self._backbone
             factor = 2 * self.training.l2.weight
             buffer.column(buffer.gradients, self._penalised).add_(
                 buffer.column(buffer.values, self._penalised), alpha=factor
             )
-        for optimizer in self._optimizers:
-            optimizer.step()
         return scores.detach()
 
     def capture(self, batch: tuple[Tensor, Tensor]) -> None:

@@ -29,6 +29,9 @@ from poolbench.training.trial_state import TrialState
 
 Results = dict[str, TrialResult]
 
+_HEAVY_STEP = 5e8
+"""Multiply-adds in a batch's forward pass, from which a step of ordinary PyTorch takes a tenth of a second or more."""
+
 
 @dataclass(frozen=True)
 class SharedStateFound:
@@ -131,12 +134,15 @@ def _make_model(cohort: Cohort, trials: list[TrialState], batches: Batches) -> C
             check_against_cpu(trial, batches)
     if not paths:
         return PlainModel(*trials)
+    # Only a batch of the recipe's size goes through a graph or compiled code.
+    is_heavy = cohort.multiply_adds / (batches.steps * cohort.setting.training.epochs) >= _HEAVY_STEP
+    may_sample = is_heavy and paths.isdisjoint({GRAPH, COMPILE})
     if paths.isdisjoint({STACKING, GRAPH, COMPILE}):
-        return AuditedModel(KernelModel(*trials), batches)
+        return AuditedModel(KernelModel(*trials), batches, may_sample)
     model = BufferedModel(trials, paths)
     if GRAPH in paths and batches.full_steps and trials[0].is_running:
         model.capture(next(batches.training(0)))
-    return AuditedModel(model, batches)
+    return AuditedModel(model, batches, may_sample)
 
 
 def _with_reasons(result: TrialResult, cohort: Cohort) -> TrialResult:

@@ -2,6 +2,8 @@
 
 from collections.abc import Collection
 
+from torch import Tensor
+
 from poolbench.training.cohort_model import CohortModel
 
 GRAPH, COMPILE, KERNELS, CONVOLUTIONS, STACKING = "graph", "compile", "kernels", "convolutions", "stacking"
@@ -19,6 +21,10 @@ class FastModel(CohortModel):
 
     def paths(self, number: int) -> dict[str, str | None]:
         """For each path that this model tried for one trial: None if it has served, or else why it has not."""
+        raise NotImplementedError
+
+    def backward(self, images: Tensor, targets: Tensor) -> Tensor:
+        """As `step`, but the weights stay as they are."""
         raise NotImplementedError
 
     def served(self, number: int) -> list[str]:

@@ -1,18 +1,29 @@
 """Winograd's algorithm for a frozen backbone, whose filters need to be transformed only once."""
 
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from poolbench.fast.convolutions import winograd
+from poolbench.fast.convolutions import products
+from poolbench.fast.convolutions.winograd import Winograd
+from poolbench.fast.fusion.chain import Chain
 
 _USUAL_IMAGES = 16
 """The algorithm is chosen for a batch of this many, so that an image's features do not depend on its batch."""
 _MOST_VALUES = 2**26
 """In transformed filters, which are four times as large as the layers' own."""
+
+
+@dataclass(frozen=True)
+class _Prepared(Winograd):
+    """Its first weight is the transformed filters."""
+
+    def transformed(self, weight: Tensor) -> Tensor:
+        return weight
 
 
 class FrozenConvolutions(TorchFunctionMode):
@@ -25,17 +36,21 @@ class FrozenConvolutions(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.conv2d and args[3:] == ((1, 1), (1, 1), (1, 1), 1):  # stride, padding, dilation, groups
             x, weight, bias = args[:3]
-            if x.dim() == 4 and (filters := self._filters_for(x, weight)) is not None:
-                return winograd.apply_filters(x.permute(0, 2, 3, 1).contiguous(), filters, bias, 1, x.shape[2:])
+            if x.dim() == 4 and (y := self._convolve(x, weight, bias)) is not None:
+                return y
         return function(*args, **(kwargs or {}))
 
-    def _filters_for(self, x: Tensor, weight: Tensor) -> Tensor | None:
-        if weight not in self._frozen or weight.shape[2:] != (3, 3) or torch.get_num_threads() > 1:
+    def _convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+        if weight not in self._frozen or torch.get_num_threads() > 1 or x.dtype != weight.dtype or not products.serves(x):
             return None
-        taps = weight.permute(0, 2, 3, 1)
-        if not winograd.pays(x[:1].expand(_USUAL_IMAGES, -1, -1, -1), taps, x.shape[2:]):
+        taps, (_, channels, height, width) = weight.permute(0, 2, 3, 1)[None], x.shape
+        arguments = (height, width, channels), tuple(taps.shape), 1, (1, 1), (height, width), bias is not None
+        if channels != taps.shape[4] or not (stage := Winograd(*arguments)).pays(_USUAL_IMAGES):
             return None
-        if weight not in self._filters and self._values < _MOST_VALUES:
-            self._filters[weight] = winograd.transform_filters(taps)
+        if weight not in self._filters:
+            if self._values >= _MOST_VALUES:
+                return None
+            self._filters[weight] = stage.transformed(taps.contiguous())
             self._values += self._filters[weight].numel()
-        return self._filters.get(weight)
+        weights = [self._filters[weight], *([] if bias is None else [bias.detach()])]
+        return Chain(stage.shape, [_Prepared(*arguments)])(x.detach(), [weights])[0]

@@ -1,176 +1,125 @@
 """3×3 convolutions with a quarter of the multiplications, for wide networks on one CPU core.
 
-This is F(4×4, 3×3) from Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks". torch's own CPU
-convolutions already run near the machine's matrix-product rate, so only less arithmetic can beat them.
+torch's own CPU convolutions already run near the machine's matrix-product rate, so only less arithmetic can beat them.
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
-import numpy as np
-import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from poolbench.fast.convolutions import products
-from poolbench.fast.kernels.launching import launch
-from poolbench.fast.kernels.maps import Index, Map
-from poolbench.fast.kernels.values import Value
+from poolbench.fast.convolutions import products, tiles
+from poolbench.fast.convolutions.copying import clear, transpose
+from poolbench.fast.convolutions.stage import Convolution
+from poolbench.fast.convolutions.tiles import TILE, Pair
+from poolbench.fast.kernels.stage import Backward, Forward, Shape, Tensors
 
-Matrix = tuple[tuple[float, ...], ...]
-Size = Sequence[int]
-
-_TILE, _SPAN = 4, 6
-_POINTS = (0, 1, -1, 0.5, -2)
-"""With infinity, where the polynomials are evaluated."""
+_TRANSFORMS = (tiles.transform(3), tiles.transform(3))
+_PLANES, _SUM_PLANE = 36, 7
 _CHUNK_VALUES = 2**18
 _LEAST_CHUNK_TILES = 64
 _LEAST_CHANNELS = 32
 _LEAST_TILES = 32
 _LEAST_SAVING = 2.3
 """Direct multiplications for each of ours. It is below 4 where tiles overhang the map."""
-
-
-def _powers(count: int) -> Any:
-    """Evaluates a polynomial of `count` terms at each point."""
-    return np.vstack([np.vander(_POINTS, count, increasing=True), np.eye(count)[-1]])
-
-
-def _matrix(array: Any) -> Matrix:
-    return tuple(map(tuple, array.round(12).tolist()))
-
-
-_WINDOW, _BLOCK, _FILTER = map(_matrix, (np.linalg.inv(_powers(_SPAN)).T, _powers(_TILE), _powers(3)))
-
-
-def _both_sides(matrix: Sequence[Sequence[float]], tile: list[list[Value]]) -> list[list[Value]]:
-    """matrix · tile · matrixᵀ."""
-    half: list[list[Any]] = tile
-    for _ in range(2):
-        half = [
-            [sum(v * share for v, share in zip(line, row, strict=True) if share) for line in half] for row in matrix
-        ]
-    return half
-
-
-def _spread(row: Index, column: Index, x: Map, planes: Map, matrix: Matrix, padding: int) -> None:
-    places = range(-padding, len(matrix[0]) - padding)
-    tile = _both_sides(matrix, [[x[row * _TILE + i, column * _TILE + j] for j in places] for i in places])
-    for i, j in np.ndindex(_SPAN, _SPAN):
-        planes[row, column, i * _SPAN + j] = tile[i][j]
-
-
-def _collect(row: Index, column: Index, planes: Map, bias: Map, y: Map, matrix: Matrix) -> None:
-    places = range(_SPAN)
-    tile = [[planes[row, column, i * _SPAN + j] for j in places] for i in places]
-    for i, line in enumerate(_both_sides(list(zip(*matrix, strict=True)), tile)):
-        for j, value in enumerate(line):
-            y[row * _TILE + i, column * _TILE + j] = value + bias[()]
-
-
-def _overlap(row: Index, column: Index, planes: Map, dx: Map, padding: int) -> None:
-    """The transpose of spreading windows. They overlap, so a 4×4 cell also gathers from the tiles before it."""
-    lines = [*zip(*_WINDOW, strict=True), *[(0,) * _SPAN] * _TILE]
-    matrix = [lines[place + _TILE] + lines[place] for place in range(_TILE)]
-    used = [place for place in range(2 * _SPAN) if any(line[place] for line in matrix)]
-    places = [divmod(place - _SPAN, _SPAN) for place in used]
-    tile = [[planes[row + up, column + back, i * _SPAN + j] for back, j in places] for up, i in places]
-    for i, line in enumerate(_both_sides([[line[place] for place in used] for line in matrix], tile)):
-        for j, value in enumerate(line):
-            dx[row * _TILE + i - padding, column * _TILE + j - padding] = value
+_GAP = 16
+"""Unused values after each row and plane, so that their starts do not all compete for a few sets of the cache."""
 
 
 class _Planes:
-    """Room for maps in the transformed domain, as 36 × tiles × C. Its layout, and so each kernel, suits any batch."""
+    """Room for maps or filters in the transformed domain. Its layout, and so each transform, suits any chunk."""
 
-    def __init__(self, like: Tensor, images: int, grid: tuple[int, int], channels: int) -> None:
-        self._grid, self._tiles = grid, math.prod(grid)
-        # With a gap after each plane, their starts do not all compete for one set of the cache.
-        self._values = like.new_empty(_SPAN**2, images * self._tiles + 1, channels)
-        self._images = torch.unflatten(self._values[:, :-1], 1, (images, *grid)).movedim(0, 3)
+    def __init__(self, like: Tensor, images: int, grid: Pair, groups: int, channels: int) -> None:
+        self._grid, self._groups, self._width = grid, groups, groups * channels
+        row = self._width + _GAP * (self._width % 128 == 0)
+        self.values = like.new_empty(_PLANES, images * math.prod(grid) + 1, row)
 
     def matrices(self, images: int) -> Tensor:
-        return self._values[:, : images * self._tiles]
+        """36 × groups × tiles × channels."""
+        return self.values[:, : images * math.prod(self._grid), : self._width].unflatten(2, (self._groups, -1)).movedim(2, 1)
 
     def by_image(self, images: int) -> Tensor:
-        return self._images[:images]
+        rows = self.values[:, : images * math.prod(self._grid), : self._width]
+        return rows.unflatten(1, (images, *self._grid)).movedim(0, 3)
 
-    def spread(self, x: Tensor, matrix: Matrix, padding: int = 0) -> Tensor:
-        launch(_spread, self._grid, (x, self.by_image(len(x))), matrix, padding)
-        return self.matrices(len(x))
 
-    def collect(self, y: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
-        bias = y.new_zeros(y.shape[3]) if bias is None else bias
-        launch(_collect, self._grid, (self.by_image(len(y)), bias.expand(len(y), -1), y), matrix)
-        return y
+@dataclass(frozen=True)
+class Winograd(Convolution):
+    def pays(self, images: int) -> bool:
+        """Small layers spend more on the transforms than they save."""
+        trials, outputs, height, width, inputs = self.filters
+        if (height, width, self.stride, self.groups) != (3, 3, 1, trials) or max(self.padding) > 1:
+            return False
+        count = math.prod(self._grid)
+        saves = 9 * math.prod(self.size) >= _LEAST_SAVING * _PLANES * count
+        return saves and images * count >= _LEAST_TILES and min(inputs, outputs) >= _LEAST_CHANNELS
+
+    @property
+    def _grid(self) -> Pair:
+        return -(-self.size[0] // TILE), -(-self.size[1] // TILE)
+
+    @property
+    def chunk(self) -> int:
+        count = max(_CHUNK_VALUES // (_PLANES * max(self.shape[2], self.output[2])), _LEAST_CHUNK_TILES)
+        return -(-count // math.prod(self._grid))
+
+    def sums(self) -> list[Shape]:
+        return [(self._grid[0], self.output[2])] * self.has_bias
+
+    def transformed(self, weight: Tensor) -> Tensor:
+        """The filters as 36×M×C×K matrices."""
+        trials, outputs, _, _, inputs = self.filters
+        transposed = weight.new_empty(trials, 3, 3, inputs, outputs)
+        transpose(weight.flatten(2), transposed.flatten(1, 3))
+        return _spread_filters(transposed.permute(0, 3, 1, 2, 4))
+
+    @contextmanager
+    def forward(self, weights: Tensors, chunk: int, like: Tensor) -> Iterator[Forward]:
+        filters, (inputs, outputs) = self.transformed(weights[0]), self._planes(like, chunk)
+
+        def apply(x: Tensor, y: Tensor, kept: Tensors) -> None:
+            tiles.spread(x, inputs.by_image(len(x)), _TRANSFORMS, "window", self.padding)
+            products.multiply("pgtc,pgck->pgtk", inputs.matrices(len(x)), filters, outputs.matrices(len(x)))
+            tiles.collect(outputs.by_image(len(x)), y, _TRANSFORMS, "block", weights[1:])
+
+        yield apply
+
+    @contextmanager
+    def backward(
+        self, weights: Tensors, gradients: Tensors, chunk: int, like: Tensor, needs_dx: bool
+    ) -> Iterator[Backward]:
+        filters, (inputs, outputs) = _spread_filters(weights[0]), self._planes(like, chunk)
+        totals, filter_count = _filter_planes(weights[0]), self.filters[1]
+        clear(totals.values)
+
+        def apply(x: Tensor, dy: Tensor, dx: Tensor | None, kept: Tensors, sums: Tensors) -> None:
+            images, total = len(x), totals.matrices(filter_count)
+            tiles.spread(dy, outputs.by_image(images), _TRANSFORMS, "block")
+            for each in sums:
+                tiles.add_up_rows(outputs.by_image(images)[:, :, :, _SUM_PLANE], each)
+            tiles.spread(x, inputs.by_image(images), _TRANSFORMS, "window", self.padding)
+            products.multiply("pgtk,pgtc->pgkc", outputs.matrices(images), inputs.matrices(images), total, total)
+            if dx is not None:
+                products.multiply("pgtk,pgkc->pgtc", outputs.matrices(images), filters, inputs.matrices(images))
+                tiles.overlap(inputs.by_image(images), dx, _TRANSFORMS, self.padding)
+
+        yield apply
+        for planes, gradient in zip(totals.by_image(filter_count).chunk(self.groups, 4), gradients[0], strict=True):
+            tiles.collect(planes, gradient, _TRANSFORMS, "filter")
+
+    def _planes(self, like: Tensor, chunk: int) -> list[_Planes]:
+        return [_Planes(like, chunk, self._grid, self.groups, self.filters[axis]) for axis in (4, 1)]
 
 
 def _filter_planes(weight: Tensor) -> _Planes:
-    return _Planes(weight, len(weight), (1, 1), weight.shape[3])
+    return _Planes(weight, weight.shape[1], (1, 1), len(weight), weight.shape[4])
 
 
-def _chunk(x: Tensor, y: Tensor) -> tuple[int, _Planes, _Planes]:
-    """A few images at a time, so that their planes stay in the cache: how many, and room for both maps."""
-    grid = -(-y.shape[1] // _TILE), -(-y.shape[2] // _TILE)
-    tiles = max(_CHUNK_VALUES // (_SPAN**2 * max(x.shape[3], y.shape[3])), _LEAST_CHUNK_TILES)
-    images = -(-tiles // math.prod(grid))
-    return images, _Planes(x, images, grid, x.shape[3]), _Planes(y, images, grid, y.shape[3])
-
-
-def transform_filters(weight: Tensor) -> Tensor:
-    """K×3×3×C filters as the 36×C×K matrices that `apply_filters` takes."""
-    weight = weight.transpose(0, 3).contiguous()
-    return _filter_planes(weight).spread(weight, _FILTER)
-
-
-def apply_filters(x: Tensor, filters: Tensor, bias: Tensor | None, padding: int, size: Size) -> Tensor:
-    """Convolve N×H×W×C maps, without a gradient. The result is N×K×H×W in channels_last."""
-    y = torch.empty(len(x), filters.shape[2], *size, dtype=x.dtype, memory_format=torch.channels_last)
-    results = y.permute(0, 2, 3, 1)
-    step, inputs, outputs = _chunk(x, results)
-    for source, result in zip(x.split(step), results.split(step), strict=True):
-        products.matmul(inputs.spread(source, _WINDOW, padding), filters, outputs.matrices(len(source)))
-        outputs.collect(result, _BLOCK, bias)
-    return y
-
-
-class _Convolution(torch.autograd.Function):
-    """Maps are N×H×W×C, and the weight is K×3×3×C."""
-
-    @staticmethod
-    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None, padding: int, size: Size) -> Tensor:
-        context.save_for_backward(x, weight)
-        context.padding = padding
-        return apply_filters(x, transform_filters(weight), bias, padding, size)
-
-    @staticmethod
-    @once_differentiable
-    def backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), dy, padding = context.saved_tensors, dy.permute(0, 2, 3, 1).contiguous(), context.padding
-        filters, (step, inputs, outputs) = _filter_planes(weight).spread(weight, _FILTER), _chunk(x, dy)
-        dx, total = x.new_empty(x.shape), _filter_planes(weight)
-        rows, columns = (-(-(extent + padding) // _TILE) for extent in x.shape[1:3])
-        chunks = zip(dy.split(step), x.split(step), dx.split(step), strict=True)
-        for number, (gradient, source, result) in enumerate(chunks):
-            planes, windows = outputs.spread(gradient, _BLOCK), inputs.spread(source, _WINDOW, padding)
-            products.matmul(planes.mT, windows, total.matrices(len(weight)), add=number > 0)
-            products.matmul(planes, filters, inputs.matrices(len(source)))
-            launch(_overlap, (rows, columns), (inputs.by_image(len(source)), result), padding)
-        grad = total.collect(x.new_empty(weight.shape), _FILTER)
-        return dx, grad, dy.sum((0, 1, 2)) if context.needs_input_grad[2] else None, None, None
-
-
-def pays(x: Tensor, weight: Tensor, size: Size) -> bool:
-    """Small layers spend more on the transforms than they save, and in bfloat16 they would round too coarsely."""
-    if not products.serves(x, weight):
-        return False
-    tiles = math.prod(-(-extent // _TILE) for extent in size)
-    saves = min(size) > 0 and 9 * math.prod(size) >= _LEAST_SAVING * _SPAN**2 * tiles
-    return saves and len(x) * tiles >= _LEAST_TILES and min(weight.shape[-4], weight.shape[-1]) >= _LEAST_CHANNELS
-
-
-def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int, size: Size) -> Tensor:
-    """The top left of `F.conv2d`, of this size. The weight is K×3×3×C, and the channels of `x` lie side by side."""
-    y: Tensor = _Convolution.apply(x.permute(0, 2, 3, 1), weight, bias, padding, size)
-    return y
+def _spread_filters(weight: Tensor) -> Tensor:
+    """M×A×3×3×B filters as 36×M×A×B matrices."""
+    planes, count = _filter_planes(weight), weight.shape[1]
+    for filters, own in zip(weight, planes.by_image(count).chunk(len(weight), 4), strict=True):
+        tiles.spread(filters, own, _TRANSFORMS, "filter")
+    return planes.matrices(count)

@@ -11,12 +11,14 @@ import torch
 from llvmlite import ir
 from torch import Tensor
 
-from poolbench.fast.kernels.machine_code import INDEX, begin, finish, loop, register_bytes
+from poolbench.fast.kernels import routines
+from poolbench.fast.kernels.machine_code import INDEX, NUMBERS, begin, finish, loop, register_bytes
 from poolbench.fast.kernels.maps import Address, Limits, Program
 from poolbench.fast.kernels.values import UNFUSED, Instruction
 
 _WORTH_A_THREAD = 2**19
-_STORED = {torch.float32: ir.FloatType(), torch.float64: ir.DoubleType(), torch.bfloat16: ir.IntType(16)}
+_CACHE_LINE = 64
+_STORED = {**NUMBERS, torch.bfloat16: ir.IntType(16)}
 _ARITHMETIC = {"+": "fadd", "-": "fsub", "*": "fmul", "/": "fdiv"}
 
 
@@ -24,11 +26,12 @@ def build(program: Program) -> Callable[[Sequence[Tensor]], None]:
     function = finish(_Writer(program).code)
 
     def run(tensors: Sequence[Tensor]) -> None:
-        images, pointers = len(tensors[0]), [each.data_ptr() for each in tensors]
+        images = len(tensors[0])
         threads = min(torch.get_num_threads(), images, tensors[0].numel() // _WORTH_A_THREAD)
-        if threads < 2:
-            function(0, images, *pointers)
+        if threads < 2 or routines.is_recording():
+            routines.call(function, images, tensors)
             return
+        pointers = [each.data_ptr() for each in tensors]
         shares = itertools.pairwise(images * share // threads for share in range(threads + 1))
         with ThreadPoolExecutor(threads) as executor:
             list(executor.map(lambda share: function(*share, *pointers), shares))
@@ -41,7 +44,10 @@ class _Writer:
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        self.width = min(register_bytes() // (8 if program.is_double else 4), program.channels)
+        sums = [each.detail for each in program.instructions if each.name == "add up"]
+        # Sums go along the columns before the channels, and so take a whole line of the cache at a time.
+        vector_bytes = _CACHE_LINE if sums else register_bytes()
+        self.width = min(vector_bytes // (8 if program.is_double else 4), program.channels)
         self.number = self._vector(ir.DoubleType() if program.is_double else ir.FloatType())
         code, (first, stop, *self.tensors) = begin(len(program.layouts))
         self.code = code
@@ -52,14 +58,24 @@ class _Writer:
         code.store(self.number(None), self.zeros, align=1)
         with ExitStack() as loops:
             self.image = loops.enter_context(loop(code, first, stop))
-            self.point = [loops.enter_context(loop(code, INDEX(0), INDEX(extent))) for extent in program.grid]
+            self.point = [loops.enter_context(loop(code, INDEX(0), INDEX(n))) for n in program.grid[: 1 if sums else 2]]
             channel = loops.enter_context(loop(code, INDEX(0), INDEX(program.channels), self.width))
             last = INDEX(program.channels - self.width)  # the last vector overlaps the one before
             self.channel = code.select(code.icmp_signed("<", channel, last), channel, last)
             self.starts: dict[object, Any] = {}
-            values: list[Any] = []
-            for instruction in program.instructions:
-                values.append(self._translate(instruction, *(values[number] for number in instruction.inputs)))
+            totals = [self.number(None) for _ in sums]
+            with ExitStack() as columns:
+                if sums:
+                    self.point.append(columns.enter_context(loop(code, INDEX(0), INDEX(program.grid[1]), 1, totals)))
+                values: list[Any] = []
+                for instruction in program.instructions:
+                    inputs = [values[number] for number in instruction.inputs]
+                    if instruction.name == "add up":
+                        place = sums.index(instruction.detail)
+                        totals[place] = code.fadd(totals[place], *inputs, flags=["contract"])
+                    values.append(None if instruction.name == "add up" else self._translate(instruction, *inputs))
+            for address, total in zip(sums, totals, strict=True):
+                self._translate(Instruction("store", (), address), total)
 
     def _translate(self, instruction: Instruction, *inputs: Any) -> Any:
         match instruction.name:

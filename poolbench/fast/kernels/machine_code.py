@@ -6,9 +6,11 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+import torch
 from llvmlite import binding, ir
 
 INDEX = ir.IntType(64)
+NUMBERS = {torch.float32: ir.FloatType(), torch.float64: ir.DoubleType()}
 
 
 @cache
@@ -23,25 +25,29 @@ def register_bytes() -> int:
     return 64 if features.get("avx512f") else 32 if features.get("avx") else 16
 
 
-def begin(tensors: int) -> tuple[Any, Sequence[Any]]:
-    """A builder for `kernel(first, stop, *tensors)`, and those arguments."""
-    kind = ir.FunctionType(ir.VoidType(), [INDEX, INDEX, *[ir.PointerType()] * tensors])
+def begin(tensors: int, integers: int = 0) -> tuple[Any, Sequence[Any]]:
+    """A builder for `kernel(first, stop, *integers, *tensors)`, and those arguments."""
+    kind = ir.FunctionType(ir.VoidType(), [*[INDEX] * (2 + integers), *[ir.PointerType()] * tensors])
     function = ir.Function(ir.Module(), kind, "kernel")
     return ir.IRBuilder(function.append_basic_block()), function.args
 
 
 def finish(code: Any) -> Any:
-    """The kernel, which takes two integers and the tensors' addresses."""
+    """The kernel, which takes integers and the tensors' addresses."""
     code.ret_void()
     target, features = _host()
     machine = target.create_target_machine(binding.get_host_cpu_name(), features.flatten(), jit=True)
     engine = binding.create_mcjit_compiler(binding.parse_assembly(str(code.module)), machine)
     engine.finalize_object()
-    pointers = [ctypes.c_void_p] * (len(code.function.args) - 2)
-    signature = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, *pointers)
+    kinds = [ctypes.c_int64 if each.type == INDEX else ctypes.c_void_p for each in code.function.args]
+    signature = ctypes.CFUNCTYPE(None, *kinds)
     function: Any = signature(engine.get_function_address("kernel"))
     function.engine = engine  # which owns the code
     return function
+
+
+def read(code: Any, integers: Any, place: Any) -> Any:
+    return code.load(code.gep(integers, [place], source_etype=INDEX), typ=INDEX)
 
 
 @contextmanager

@@ -78,6 +78,10 @@ class Map:
     def __setitem__(self, key: Key, value: Value | float) -> None:
         self.program.add("store", value, detail=self._address(key))
 
+    def add_up(self, key: Key, value: Value) -> None:
+        """Write the sum of `value` over the grid's columns, on a CPU. The key must not depend on the column."""
+        self.program.add("add up", value, detail=self._address(key))
+
     def _address(self, key: Key) -> Address:
         layout, strides, offset = self.program.layouts[self.number], [0, 0], 0
         limits: list[tuple[int, str, int]] = []

@@ -59,7 +59,7 @@ def unsuited_map(x: Tensor) -> str | None:
 
 def plan_kernel(module: nn.Module, x: Tensor, activation: Activation | None) -> KernelPlan | str:
     """How kernels pool `activation(x)` as the module does in its present mode, or why they do not."""
-    if isinstance(module, RankPools) and not activation and module.is_max_or_avg(x):
+    if isinstance(module, RankPools) and not activation and not x.is_cpu and module.is_max_or_avg(x):
         return "torch's own max and avg pooling are as fast"
     if isinstance(module, OwnStream):
         return IS_RANDOM
@@ -119,6 +119,9 @@ def _plan(module: WindowPool, x: Tensor, activation: Activation | None, modes: t
     weights = {name: at_least_float32(weight) for name, weight in module.weights_for(x).items()}
     dtype, formulas = torch.promote_types(x.dtype, torch.float32), []
     for rows, columns in itertools.product(axes[0].runs, axes[1].runs):
+        if isinstance(module, RankPools):
+            formulas.append(module.formula(x, rows.length * columns.length, activation))
+            continue
         shape = len(x), x.shape[1], rows.windows, columns.windows, rows.length * columns.length
         like = torch.ones((), dtype=dtype).expand(shape).requires_grad_(modes[1])
         reduce = partial(_reduce, module, rows, columns)

@@ -81,33 +81,50 @@ class KernelPlan(NamedTuple):
     """For each share of the channels, a formula for each pair of runs."""
 
 
-def _pool_with_derivatives(
-    x: Tensor, plan: KernelPlan, tables: Sequence[Tensor], needs_grad: bool, is_map_fixed: bool = False
-) -> tuple[Tensor, Tensor, list[Tensor]]:
-    """The pooled map, and its derivatives by each window's values and by each table. Those are empty if not needed."""
-    (down, across), (images, channels, _, _), source = plan.axes, x.shape, _channels_last(x)
-    y = empty_map(x, images, channels, down.windows, across.windows)
-    rows = down.windows if needs_grad and not is_map_fixed else 0
-    grads = x.new_empty(images, rows, down.size, across.windows, across.size, channels)
+def derivative_shapes(axes: Axes, tables: Sequence[tuple[int, ...]], by_values: bool) -> list[tuple[int, ...]]:
+    """For one image: the derivatives by each window's values, then by each table. Those not wanted are empty.
+
+    `tables` gives each table's count of rows that need a gradient, and its width.
+    """
+    (down, across), channels = axes, sum(width for _, width in tables)
+    by_tables = [(rows, down.windows, across.windows, width) for rows, width in tables]
+    return [(down.windows if by_values else 0, down.size, across.windows, across.size, channels), *by_tables]
+
+
+def pool_into(x: Tensor, y: Tensor, derivatives: Sequence[Tensor], plan: KernelPlan, tables: Sequence[Tensor]) -> None:
+    """The maps are N×H×W×C, and `derivatives` have the shapes that `derivative_shapes` gives."""
+    (down, across), (grads, *weight_grads), start = plan.axes, derivatives, 0
     regions = list(itertools.product(down.numbered_runs(), across.numbered_runs()))
-    target, weight_grads, start = y.permute(0, 2, 3, 1), [], 0
-    for table, formulas in zip(tables, plan.formulas, strict=True):
-        count, width = table.shape
-        weight_grads.append(
-            table.new_empty(images, count if needs_grad and table.requires_grad else 0, *y.shape[2:], width)
-        )
-        own = [each.narrow(-1, start, width) if width < channels else each for each in (source, target, grads)]
-        tensors = own[0], table.expand(images, -1, -1), *own[1:], weight_grads[-1]
+    for table, formulas, by_table in zip(tables, plan.formulas, weight_grads, strict=True):
+        width = table.shape[1]
+        own = [each.narrow(-1, start, width) if width < x.shape[3] else each for each in (x, y, grads)]
+        tensors = own[0], table.expand(len(x), -1, -1), *own[1:], by_table
         for formula, region in zip(formulas, regions, strict=True):
             launch(_forward, (region[0][1].windows, region[1][1].windows), tensors, formula, region)
         start += width
-    return y, grads, weight_grads
+
+
+def gather_into(dx: Tensor, dy: Tensor, grads: Tensor, axes: Axes) -> None:
+    """The maps are N×H×W×C."""
+    rows, columns = (-(-(extent + a.padding) // a.stride) for extent, a in zip(dx.shape[1:3], axes, strict=True))
+    launch(_backward, (rows, columns), (dx, dy, grads), axes)
+
+
+def _pool_with_derivatives(
+    x: Tensor, plan: KernelPlan, tables: Sequence[Tensor], needs_grad: bool, is_map_fixed: bool = False
+) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """The pooled map, and its derivatives by each window's values and by each table."""
+    y = empty_map(x, *x.shape[:2], *(axis.windows for axis in plan.axes))
+    trained = [(len(table) if needs_grad and table.requires_grad else 0, table.shape[1]) for table in tables]
+    shapes = derivative_shapes(plan.axes, trained, needs_grad and not is_map_fixed)
+    derivatives = [like.new_empty(len(x), *shape) for like, shape in zip((x, *tables), shapes, strict=True)]
+    pool_into(_channels_last(x), y.permute(0, 2, 3, 1), derivatives, plan, tables)
+    return y, derivatives[0], derivatives[1:]
 
 
 def _gather_gradient(shape: torch.Size, dy: Tensor, grads: Tensor, axes: Axes) -> Tensor:
     dx = empty_map(dy, *shape)
-    rows, columns = (-(-(extent + a.padding) // a.stride) for extent, a in zip(shape[2:], axes, strict=True))
-    launch(_backward, (rows, columns), (dx.permute(0, 2, 3, 1), _channels_last(dy), grads), axes)
+    gather_into(dx.permute(0, 2, 3, 1), _channels_last(dy), grads, axes)
     return dx
 
 

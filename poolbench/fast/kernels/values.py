@@ -43,6 +43,8 @@ class Listing:
                 return self.value(MEANINGS[name](*known))
         if name == "where" and known[0] is not None:
             return values[1] if known[0] else values[2]
+        if name == "where" and values[1].number == values[2].number:
+            return values[1]
         if (name, known[-1:]) in (("+", [0]), ("-", [0]), ("*", [1]), ("/", [1])):
             return values[0]
         if (name, known[:1]) in (("+", [0]), ("*", [1])):

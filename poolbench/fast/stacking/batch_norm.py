@@ -27,10 +27,15 @@ def batch_norm(
     means, variances = (each.view(width, channels) for each in torch.batch_norm_update_stats(columns, None, None, 0))
     mean, count = means.mean(0), images * height * width
     variance = (variances + (means - mean).square()).mean(0)
-    running[0].lerp_(mean, momentum)
-    running[1].lerp_(variance * (count / (count - 1)), momentum)
+    update(running, mean, variance, count, momentum)
     y: Tensor = _Normalise.apply(x, weight, bias, mean, variance, eps)
     return y
+
+
+def update(running: tuple[Tensor, Tensor], mean: Tensor, variance: Tensor, count: int, momentum: float) -> None:
+    """Move the running mean and variance toward those of a batch with `count` values in each channel."""
+    running[0].lerp_(mean, momentum)
+    running[1].lerp_(variance * (count / (count - 1)), momentum)
 
 
 class _Normalise(torch.autograd.Function):

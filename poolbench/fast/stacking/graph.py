@@ -11,6 +11,8 @@ from torch import Tensor, fx, nn
 
 from poolbench.errors import describe
 from poolbench.fast.effects import DispatchWatcher, Untraceable, watching_calls
+from poolbench.fast.fusion.layers import FusedLayers
+from poolbench.fast.fusion.runs import fuse_runs
 from poolbench.fast.kernels.planning import first_reason
 from poolbench.fast.stacking import layers as stacked
 from poolbench.fast.stacking.convolution import Conv
@@ -20,7 +22,10 @@ from poolbench.network.random_streams import RandomState
 from poolbench.network.rerouting import Rerouted
 from poolbench.plugin import Site
 
-_ELEMENTWISE_LAYERS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Sigmoid, nn.Tanh, nn.Identity)
+_ELEMENTWISE_LAYERS = (
+    *(nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Hardswish),
+    *(nn.Sigmoid, nn.Hardsigmoid, nn.Tanh, nn.Identity),
+)
 _ARITHMETIC = {operator.add, operator.sub, operator.mul, torch.add}
 _ELEMENTWISE_CALLS = {
     *(torch.relu, torch.sigmoid, torch.tanh),
@@ -75,12 +80,14 @@ def _trace(model: nn.Module, training: bool) -> fx.Graph:
 class Stack(nn.Module):
     """Takes N×C×H×W images to M×N×K logits. Raises if the architecture cannot be stacked.
 
-    `kernels` and `own_layers` say whether it may use pooling kernels, and our own convolutions and dense layers.
+    `kernels` says whether it may use pooling kernels. With `own_layers_for`, it may use our own convolutions, BatchNorm
+    and dense layers, and chooses them for batches of that many images.
     """
 
-    def __init__(self, models: Sequence[nn.Module], buffer: ParameterBuffer, kernels: bool, own_layers: bool) -> None:
+    def __init__(self, models: Sequence[nn.Module], buffer: ParameterBuffer, kernels: bool, own_layers_for: int | None) -> None:
         super().__init__()
-        self._models, self._buffer, self._kernels, self._own_layers = tuple(models), buffer, kernels, own_layers
+        self._models, self._buffer, self._kernels = tuple(models), buffer, kernels
+        self._own_layers_for = own_layers_for
         self._layers: dict[tuple[str, bool], nn.Module] = {}
         """By name, and for a site also by mode, since its kernels are."""
         self._shares_input: dict[str, bool] = {}
@@ -100,7 +107,7 @@ class Stack(nn.Module):
         return first_reason([site.refusals[trial] for site in sites] or ["the network does not pool"])
 
     def has_used_own_layers(self) -> bool:
-        return any(layer.has_used_own for layer in self._layers.values() if isinstance(layer, stacked.Affine))
+        return any(layer.has_used_own for layer in self.modules() if isinstance(layer, FusedLayers))
 
     def _convert(self, training: bool) -> nn.Module:
         graph = _trace(self._models[0], training)
@@ -127,7 +134,8 @@ class Stack(nn.Module):
                 modules[node.target] = replacement
             elif replacement:
                 node.op, node.target = "call_function", replacement
-        _tell_convolutions_their_readers(graph, modules)
+        if self._own_layers_for:
+            fuse_runs(graph, modules, self._own_layers_for)
         return fx.GraphModule(modules, graph)
 
     def _refuse_shared_changes(self, graph: fx.Graph) -> None:
@@ -184,9 +192,9 @@ class Stack(nn.Module):
         if _is_plain_site(layer):
             return StackedSite([site.operator for site in layers], self._kernels)
         if kind is nn.Conv2d:
-            return Conv(layers, self._buffer, shared_input, self._own_layers)
+            return Conv(layers, self._buffer, shared_input)
         if kind is nn.Linear:
-            return stacked.Linear(layers, self._buffer, self._own_layers)
+            return stacked.Linear(layers, self._buffer)
         if kind in (nn.BatchNorm1d, nn.BatchNorm2d) and layer.affine and layer.track_running_stats and layer.momentum:
             return stacked.BatchNorm(layers, self._buffer)
         if kind is nn.Flatten and (layer.start_dim, layer.end_dim) == (1, -1):
@@ -213,15 +221,6 @@ class Stack(nn.Module):
         if isinstance(target, str):  # `view` fails on channels_last, where `reshape` copies
             target = partial(_method, "reshape" if target == "view" else target)
         return stacked.EachTrial([target] * trials)
-
-
-def _tell_convolutions_their_readers(graph: fx.Graph, modules: dict[str, nn.Module]) -> None:
-    """A 2×2 pool never reads the last row of a 13×13 map, so that row need not be computed."""
-    for node in graph.nodes:
-        if isinstance(modules.get(node.target), Conv) and len(node.users) == 1:
-            site = modules.get(next(iter(node.users)).target)
-            if isinstance(site, StackedSite) and (windows := site.windows()):
-                node.kwargs = {**node.kwargs, "windows": windows}
 
 
 def _method(name: str, value: Any, *args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx.node import map_aggregate
 
-from poolbench.fast.convolutions import dense
 from poolbench.fast.stacking import batch_norm
 from poolbench.fast.stacking.parameter_buffer import ParameterBuffer
 
@@ -71,12 +70,13 @@ def _same(results: list[Any]) -> Any:
 
 
 class Affine(nn.Module):
-    """The base of the layers that have a weight and perhaps a bias. With `own`, they may leave torch's algorithms."""
+    """The base of the layers that have a weight and perhaps a bias."""
 
-    def __init__(self, layers: Sequence[Any], buffer: ParameterBuffer, own: bool = False) -> None:
+    def __init__(self, layers: Sequence[Any], buffer: ParameterBuffer) -> None:
         super().__init__()
-        self.trials, self.may_use_own, self.has_used_own = len(layers), own, False
+        self.trials = len(layers)
         self.weight = buffer.stack([layer.weight for layer in layers])
+        self.weight_gradient = buffer.leaves[id(self.weight)][1]
         self.bias = None if layers[0].bias is None else buffer.stack([layer.bias for layer in layers])
 
     def flat_bias(self) -> Tensor | None:
@@ -84,9 +84,6 @@ class Affine(nn.Module):
 
     def multiply(self, x: Tensor, weight: Tensor) -> Tensor:
         """Each trial's dense layer: M×N×F vectors and M×G×F weights give M×N×G, to which the bias is added."""
-        if self.may_use_own and dense.pays(x, weight):
-            self.has_used_own = True
-            return dense.multiply(x, weight, self.bias)
         # In this order, the weight's gradient comes out in the weight's own layout.
         return (torch.bmm(weight, x.mT) if self.bias is None else torch.baddbmm(self.bias[..., None], weight, x.mT)).mT
 
@@ -104,6 +101,21 @@ class BatchNorm(Affine):
         self.layers = tuple(layers)
         names = "running_mean", "running_var", "num_batches_tracked"
         self.mean, self.variance, self.batches_seen = (_share_buffer(layers, name) for name in names)
+
+    @property
+    def is_training(self) -> bool:
+        return bool(self.layers[0].training)
+
+    def table(self, count: int, moments: Tensor | None) -> list[Tensor]:
+        """The weight of a `Pointwise` stage. In training, `moments` are those of `count` values in each channel."""
+        layer, mean, variance = self.layers[0], self.mean, self.variance
+        if self.is_training:
+            assert moments is not None
+            mean, variance = moments.unbind()
+            batch_norm.update((self.mean, self.variance), mean.detach(), variance.detach(), count, layer.momentum)
+            self.batches_seen.add_(1)
+        shift = torch.zeros_like(mean) if self.bias is None else self.bias.flatten()
+        return [torch.stack([mean, self.weight.flatten() * (variance + layer.eps).rsqrt(), shift])]
 
     def forward(self, x: Tensor) -> Tensor:
         layer, wide = self.layers[0], x if x.dim() == 4 else x.transpose(0, 1).flatten(1)

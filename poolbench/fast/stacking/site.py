@@ -1,8 +1,9 @@
 """A site that pools for all trials of a cohort, together with the activation before it."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from poolbench.fast.kernels.rank_pools import RankPools
 from poolbench.fast.stacking.layers import join, split
 from poolbench.network.random_streams import OwnStream, RandomState
 from poolbench.operators.rank_pool import RankPool
+from poolbench.plugin import Geometry
 from poolbench.plugin.architecture import in_full_precision
 
 
@@ -25,6 +27,12 @@ class _Group(NamedTuple):
     operators: list[Any]
     widths: list[int]
     plan: KernelPlan | None
+
+    def tables(self, x: Tensor) -> list[Tensor]:
+        return list(map(kernel_weights, self.operators, split(x, self.widths)))
+
+
+_Tables = Callable[[], list[Tensor]]
 
 
 class StackedSite(nn.Module):
@@ -48,32 +56,46 @@ class StackedSite(nn.Module):
         """For each trial: None once a kernel has pooled for it in training, or else why none has."""
         self._groups: dict[tuple[object, ...], list[_Group]] = {}
 
-    def windows(self) -> tuple[int, int, int] | None:
-        """The size, stride and padding of the windows, if every operator reads such windows and nothing else."""
-        geometries: set[Any] = {each.geometry if is_window_reduction(each) else None for each in self.operators}
-        geometry = geometries.pop()
-        is_usual = geometry and not geometry.output_size and not geometry.ceil_mode and not geometries
-        return (geometry.size, geometry.stride, geometry.padding) if is_usual else None
+    @property
+    def geometry(self) -> Geometry | None:
+        """The windows, if every operator reduces the same ones and does nothing else."""
+        geometries = {each.geometry if is_window_reduction(each) else None for each in self.operators}
+        return geometries.pop() if len(geometries) == 1 else None
+
+    def output(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """From H×W×C to H×W×C, for a site with a `geometry`."""
+        assert self.geometry
+        return *map(self.geometry.output, shape[:2]), shape[2]
+
+    def read(self, size: tuple[int, ...]) -> tuple[int, ...] | None:
+        """The height and width of the map that give exactly this many windows; None if the whole map is needed."""
+        if not (windows := self.geometry) or windows.output_size or windows.ceil_mode or windows.padding:
+            return None
+        return tuple((count - 1) * windows.stride + windows.size for count in size)
+
+    def one_kernel(self, like: Tensor, activation: Activation | None) -> tuple[KernelPlan, _Tables] | None:
+        """If one plan pools such maps for all trials: that plan, and what gives its tables at each step."""
+        group, *others = self._groups_for(like, activation)
+        return (group.plan, partial(group.tables, like.detach())) if group.plan and not others else None
 
     def forward(self, x: Tensor, activation: Activation | None = None) -> Tensor:
         if self.is_empty:
             return _activated(x, activation)
-        if torch.compiler.is_compiling():
-            groups = self._group(x, activation, kernels=False)
-        else:
-            key = x.shape, x.dtype, x.requires_grad, torch.is_grad_enabled(), activation
-            if key not in self._groups:
-                self._groups[key] = self._group(x, activation, self._kernels)
-            groups = self._groups[key]
-        pooled = []
-        for (operators, widths, plan), part in zip(groups, split(x, [sum(g.widths) for g in groups]), strict=True):
-            if plan:
-                shares = zip(operators, split(part.detach(), widths), strict=True)
-                pooled.append(pool(part, plan, [kernel_weights(operator, share) for operator, share in shares]))
+        groups, pooled = self._groups_for(x, activation), []
+        for group, part in zip(groups, split(x, [sum(group.widths) for group in groups]), strict=True):
+            if group.plan:
+                pooled.append(pool(part, group.plan, group.tables(part.detach())))
             else:
-                with _drawing_nothing() if self._is_watched(operators[0], x) else nullcontext():
-                    pooled.append(_as_written(operators[0], part, activation))
+                with _drawing_nothing() if self._is_watched(group.operators[0], x) else nullcontext():
+                    pooled.append(_as_written(group.operators[0], part, activation))
         return join(pooled)
+
+    def _groups_for(self, x: Tensor, activation: Activation | None) -> list[_Group]:
+        if torch.compiler.is_compiling():
+            return self._group(x, activation, kernels=False)
+        if (key := (x.shape, x.dtype, x.requires_grad, torch.is_grad_enabled(), activation)) not in self._groups:
+            self._groups[key] = self._group(x, activation, self._kernels)
+        return self._groups[key]
 
     def _is_watched(self, operator: nn.Module, x: Tensor) -> bool:
         """Users' code may draw a random number on rare inputs only, and so shift the numbers of the other trials."""

@@ -8,7 +8,7 @@ import torch
 
 from poolbench.fast.convolutions.products import multiply
 
-RULES = ["pij,pjk->pik", "pji,pjk->pik", "nghwijc,gijck->nghwk", "nhwjc,nhwk->njck", "nj,jk->nk"]
+RULES = ["pij,pjk->pik", "pji,pjk->pik", "nghwijc,gijck->nghwk", "nhwjc,nhwk->njck", "nj,jk->nk", "nhjk,jk->nhk"]
 GUARD = 777.0
 
 
