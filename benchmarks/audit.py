@@ -34,7 +34,7 @@ running: list[str] = []
 
 
 class ThisProcess:
-    is_alive = True
+    is_alive, forks = True, None
 
     def run(self, job: Job, device: str, *_: object) -> Any:
         return pickle.loads(job.call)(WorkerContext(set_up(device)))
@@ -87,6 +87,7 @@ if __name__ == "__main__":
     time_calls(fallback, "check_against_cpu", "against the CPU")
     time_calls(audit.Audit, "__init__", "on admission")
     time_calls(audit.Audit, "admit", "on admission")
+    time_calls(audit.Audit, "sample", "in samples")
     time_calls(audit.Audit, "_check", "in training")
     # An audited step is also a step of the training, which would be taken anyway.
     time_calls(buffered_model.BufferedModel, "step", "real steps", only_within="in training")

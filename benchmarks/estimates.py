@@ -24,7 +24,7 @@ def real_run(folder: Path) -> tuple[float, int]:
     process = psutil.Popen(COMMAND, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     while process.poll() is None:
         with suppress(psutil.Error):
-            peak = max(peak, sum(each.memory_full_info().pss for each in [process, *process.children()]))
+            peak = max(peak, sum(each.memory_full_info().pss for each in [process, *process.children(recursive=True)]))
         with suppress(psutil.TimeoutExpired):
             process.wait(2)
     return time.perf_counter() - start, peak

@@ -108,7 +108,7 @@ def run_poolbench(**changes: object) -> tuple[float, float, float]:
     process = psutil.Popen(words, env=os.environ | {"POOLBENCH_CACHE": "cache"}, stdout=sys.stderr)
     while process.poll() is None:
         with suppress(psutil.NoSuchProcess):
-            resident = max([resident, *(each.memory_info().rss for each in process.children())])
+            resident = max([resident, *(each.memory_info().rss for each in process.children(recursive=True))])
         time.sleep(0.2)
     seconds = time.perf_counter() - start
     if process.returncode:

@@ -62,7 +62,7 @@ def kill_once(number: int, delay: float, in_training: bool) -> None:
     while in_training and process.poll() is None and stamp == (activity.exists() and activity.stat().st_mtime_ns):
         time.sleep(0.01)
     time.sleep(delay)
-    workers = psutil.Process(process.pid).children() if process.poll() is None else []
+    workers = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
     process.send_signal(number)
     messages = process.communicate(timeout=30)[1]  # ends only when every worker has closed the pipe too
     assert "damaged" not in messages, messages

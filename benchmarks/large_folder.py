@@ -31,7 +31,7 @@ def main(images: int, workers: int) -> None:
     process, shared, own = psutil.Popen(words, env=os.environ | {"POOLBENCH_CACHE": "cache"}), 0, 0
     while process.poll() is None:
         with suppress(psutil.NoSuchProcess):
-            maps = [each.memory_maps() for each in (process, *process.children())]
+            maps = [each.memory_maps() for each in (process, *process.children(recursive=True))]
             shared = max(shared, sum(part.pss for parts in maps for part in parts if part.path.endswith("/images")))
             own = max(own, *(sum(part.anonymous for part in parts) for parts in maps))
         time.sleep(1)

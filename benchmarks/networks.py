@@ -5,7 +5,8 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from studies import Study
+from mix_pool import MixPool
+from studies import Choice, Study
 from torch import nn
 
 
@@ -17,6 +18,25 @@ class Windows(NamedTuple):
 
 
 Maker = Callable[[], nn.Module]
+
+
+def pool_for(choice: Choice, kind: Callable[[Choice, Windows], nn.Module], windows: Windows) -> nn.Module:
+    """The researcher's own module, which every way runs as it is, or else a pool of the script's `kind`."""
+    return _Sized(windows) if choice[0] == "module" else kind(choice, windows)
+
+
+class _Sized(nn.Module):
+    """Builds a `MixPool` on its first call, when the channels are known."""
+
+    def __init__(self, windows: Windows) -> None:
+        super().__init__()
+        self.windows = windows
+        self.pool: nn.Module | None = None
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        self.pool = self.pool or MixPool(x.shape[1], self.windows.size, self.windows.ceil_mode)
+        pooled: torch.Tensor = self.pool(x)
+        return pooled
 
 
 def network(
@@ -45,10 +65,19 @@ def network(
             layers += [pool(), nn.Dropout(dropout)]
         layers += [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 256), relu(), nn.Dropout(), nn.Linear(256, 10)]
     else:
-        from torchvision.models import resnet18
-
-        layers.append(resnet18(num_classes=10))
-        layers[0].maxpool = make(Windows(3, 2, 1))
+        layers.append(_stock(name, make, shape[0]))
     model = nn.Sequential(*layers).eval()
     model(torch.zeros(1, channels, *shape[:2]))
+    return model
+
+
+def _stock(name: str, make: Callable[[Windows], nn.Module], side: int) -> nn.Module:
+    from torchvision.models import get_model
+
+    model: nn.Module = get_model(name, num_classes=10)
+    if name == "mobilenet_v3_small":
+        model.avgpool = make(Windows(side // 32, side // 32))
+    for path, layer in list(model.named_modules()):
+        if isinstance(layer, nn.MaxPool2d):
+            model.set_submodule(path, make(Windows(3, 2, 1) if name == "resnet18" else Windows(2, 2)))
     return model

@@ -21,8 +21,7 @@ THRESHOLD = 0.7
 DEGREES, SHIFT = 20, 0.1
 ALPHAS = tuple(("alpha", alpha) for alpha in (0.25, 0.5, 0.65, 0.9))
 PARAMETER = {"avg-topk": "k", "t-max-avg": "k", "alpha": "alpha", "tempered": "temperature"}
-SHAPES = {"cifar10": (50_000, 32, 32, 3), "mnist": (60_000, 32, 32, 1), "skin": (165, 64, 64, 3)}
-SHAPES["cifar10-64"] = 50_000, 64, 64, 3
+SHAPES = {"cifar10": (50_000, 32, 32, 3), "cifar10-64": (50_000, 64, 64, 3), "mnist": (60_000, 32, 32, 1), "skin": (165, 64, 64, 3),}
 STOCK = ("vgg11", "mobilenet_v3_small")
 """Models that both sides take from torchvision."""
 
@@ -55,26 +54,27 @@ class Study:
         return self.seeds * self.epochs * (self.images or SHAPES[self.dataset][0])
 
 
-_WIDE = Study(operators=(("max", 0), ("t-max-avg", 3)), seeds=1, batch_size=64, over_tuned=1)
+_WIDE = Study(operators=(("max", 0), ("t-max-avg", 3)), seeds=1, batch_size=64)
+_STOCK = replace(_WIDE, dataset="cifar10-64", over_tuned=1.5)
 _SMALL = Study(operators=eight(k=3)[:5], over_tuned=None, over_usual=1)
 
 CPU_STUDIES = {
-    "headline": Study(epochs=3, over_tuned=3, over_usual=8),
+    "headline": Study(epochs=3, over_tuned=4, over_usual=8),
     "plugin": Study(operators=(*eight(k=3)[:-1], ("tempered", 2.0))),
+    "module": Study(operators=(*eight(k=3)[:4], ("module", 0)), over_tuned=1.5),
     "pool-3": Study(size=3, operators=eight(k=4)),
     "pool-4": Study(size=4, operators=eight(k=6)),
     "mnist": Study(dataset="mnist"),
-    "simple-cnn": Study(architecture="simple-cnn", batch_size=64, images=20_000, over_tuned=1.5),
+    "simple-cnn": Study(architecture="simple-cnn", batch_size=64, images=20_000),
     "enhanced-cnn": replace(_WIDE, architecture="enhanced-cnn", images=4000),
     "skin-cnn": replace(_WIDE, architecture="skin-cnn", dataset="skin", batch_size=30, epochs=20, augment=True),
     "resnet18": replace(_WIDE, architecture="resnet18", images=8000),
-    "vgg11": replace(_WIDE, architecture="vgg11", images=4000, over_tuned=1.5),
-    "mobilenet-v3": replace(_WIDE, architecture="mobilenet_v3_small", dataset="cifar10-64", images=10_000, over_tuned=1.5),
-    "module": Study(operators=(*eight(k=3)[:4], ("module", 0)), over_tuned=1.5),
+    "vgg11": replace(_STOCK, architecture="vgg11", batch_size=32, images=3000),
+    "mobilenet-v3": replace(_STOCK, architecture="mobilenet_v3_small", images=20_000),
     "tiny": replace(_SMALL, images=500, epochs=2),
     "no-compiler": replace(_SMALL, operators=(*eight(k=3)[:4], ("tempered", 2.0)), images=5000, compiler=False),
     # Nothing is tuned on these.
-    "held-out-lenet5": Study("mnist", size=3, operators=eight(k=5)[:5], seeds=3, batch_size=50, images=30_000),
+    "held-out-lenet5": Study("mnist", size=3, operators=eight(k=5)[:5], seeds=3, batch_size=50, images=30_000, over_tuned=3),
     "held-out-skin-cnn": replace(_WIDE, architecture="skin-cnn", dataset="mnist", batch_size=24, images=8000),
 }
 GPU_STUDIES = {

@@ -14,6 +14,8 @@ from typing import NamedTuple
 import numpy as np
 from studies import Study, arrays, recipe, sample
 
+from poolbench.workers.process import ENVIRONMENT
+
 HERE = Path(__file__).parent
 WAYS = ["poolbench", "tuned-eager", "tuned-compiled", "usual"]
 CACHES = ["TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "POOLBENCH_CACHE"]
@@ -32,6 +34,8 @@ def run_cold(
 ) -> tuple[bytes, float]:
     """The output and the seconds of a Python command whose caches are all in `folder`."""
     cold = os.environ | dict.fromkeys(CACHES, str(folder)) | ({} if compiler else {"CXX": "absent", "CC": "absent"})
+    if Path(command[0]).name.startswith("tuned"):
+        cold |= ENVIRONMENT | {"OMP_NUM_THREADS": "1"}
     start = time.perf_counter()
     output = subprocess.check_output([sys.executable, *command], cwd=folder, env=cold, timeout=limit)
     return output, time.perf_counter() - start

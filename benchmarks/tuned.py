@@ -1,9 +1,11 @@
 """The tuned script: resident data, channels_last, fused Adam, `torch.compile` and a process per core.
 
-It also has those of poolbench's tricks that a script can borrow: the allocator settings, flushed denormals, tanh
-through sigmoid, and top-K without a sort. On a GPU each trial replays one CUDA graph.
+It also has those of poolbench's tricks that a script can borrow: the allocator settings, forked processes, flushed
+denormals, tanh through sigmoid, top-K without a sort, no work on rows that are never read or on a filter's taps beside a
+1×1 map, and BatchNorm folded for evaluation. On a GPU each trial replays one CUDA graph.
 
 Usage: tuned.py STUDY_AS_JSON DATA.npz compiled|eager. Prints the test accuracies and the seconds in trials, as JSON.
+`timing.py` starts it with the allocator settings.
 """
 
 import copy
@@ -15,12 +17,13 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from networks import Windows, network
+from networks import Windows, network, pool_for
 from studies import DEGREES, SHIFT, THRESHOLD, VALIDATION, Choice, from_arguments
 from torch import Tensor, nn
 
@@ -30,6 +33,15 @@ STUDY, DATA = from_arguments()
 class Tanh(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return 2 * torch.sigmoid(2 * x) - 1 if x.is_cpu and x.dim() == 4 else x.tanh()
+
+
+class Conv(nn.Conv2d):
+    """A padded 3×3 convolution."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.shape[2:] == (1, 1):
+            return F.linear(x.flatten(1), self.weight[:, :, 1, 1].contiguous(), self.bias)[..., None, None]
+        return super().forward(x)
 
 
 class Pool(nn.Module):
@@ -94,9 +106,22 @@ def augmented(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last)
 
 
+def folded(model: nn.Module) -> nn.Module:
+    """For evaluation: each BatchNorm that follows a convolution becomes a part of it."""
+    if not any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules()):
+        return model
+    model = copy.deepcopy(model)
+    for parent in list(model.modules()):
+        for (first, conv), (second, norm) in pairwise(list(parent.named_children())):
+            if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
+                parent.add_module(first, nn.utils.fuse_conv_bn_eval(conv, norm))
+                parent.add_module(second, nn.Identity())
+    return model
+
+
 @torch.no_grad()
 def accuracy(model: nn.Module, images: Tensor, labels: Tensor) -> float:
-    model.eval()
+    model = folded(model.eval())
     guesses = torch.cat(
         [model(read(x.permute(0, 3, 1, 2))).argmax(1) for x in images.split(128 if images.is_cpu else 2000)]
     )
@@ -140,7 +165,10 @@ def scores(choice: Choice, seed: int, rate: float) -> tuple[float, float]:
     torch.manual_seed(seed)
     images, labels = resident("train")
     held, train = torch.randperm(len(labels), device=STUDY.device).tensor_split([round(VALIDATION * len(labels))])
-    model = network(STUDY, images.shape[1:], partial(Pool, choice), Tanh)
+    model = network(STUDY, images.shape[1:], partial(pool_for, choice, Pool), Tanh)
+    for layer in model.modules():
+        if type(layer) is nn.Conv2d and (layer.kernel_size, layer.padding, layer.groups) == ((3, 3), (1, 1), 1):
+            layer.__class__ = Conv
     model = model.to(memory_format=torch.channels_last).to(STUDY.device).train()
     optimizer = torch.optim.Adam(model.parameters(), rate, fused=True, capturable=images.is_cuda)
 
@@ -168,9 +196,7 @@ def scores(choice: Choice, seed: int, rate: float) -> tuple[float, float]:
 
 def in_processes(call: Callable[..., Any], trials: Sequence[Sequence[Any]], together: int) -> tuple[list[Any], float]:
     """The results of a process for each core, and the seconds that they took."""
-    os.environ.update(MALLOC_TRIM_THRESHOLD_=str(2**31), MALLOC_MMAP_THRESHOLD_=str(2**30), OMP_NUM_THREADS="1")
-    os.environ.update(GLIBC_TUNABLES="glibc.malloc.hugetlb=1")
-    with multiprocessing.get_context("spawn").Pool(len(os.sched_getaffinity(0))) as processes:
+    with multiprocessing.get_context("fork").Pool(len(os.sched_getaffinity(0))) as processes:
         start = time.perf_counter()
         return processes.starmap(call, trials, chunksize=together), time.perf_counter() - start
 

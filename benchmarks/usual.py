@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from networks import Windows, network
+from networks import Windows, network, pool_for
 from numpy.typing import NDArray
 from PIL import Image
 from studies import DEGREES, SHIFT, THRESHOLD, VALIDATION, Arrays, Choice, Study, from_arguments
@@ -75,7 +75,7 @@ def trial(study: Study, data: Arrays, choice: Choice, seed: int) -> float:
     if study.augment:
         changes = [transforms.RandomHorizontalFlip(), transforms.RandomAffine(DEGREES, (SHIFT, SHIFT))]
         train = Subset(Pictures(images, labels, *changes), train.indices)
-    model = network(study, images.shape[1:], partial(Pool, choice)).to(device)
+    model = network(study, images.shape[1:], partial(pool_for, choice, Pool)).to(device)
     optimizer = torch.optim.Adam(model.parameters())
     best, weights = -1.0, model.state_dict()
     for _ in range(study.epochs):

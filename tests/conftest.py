@@ -143,7 +143,10 @@ def trained(monkeypatch, request):
         monkeypatch.setattr("poolbench.study.stages.measure_costs", lambda *given: {})
 
     class Inline:
-        is_alive = True
+        is_alive, forks = True, None
+
+        def __init__(self, forks):
+            pass
 
         def run(self, job, device, progress, notice):
             call = pickle.loads(job.call)

@@ -1,11 +1,14 @@
 import signal
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
 from poolbench.cli.outcomes import INTERRUPTED, fail_unless
+
+if TYPE_CHECKING:
+    from poolbench.results.report import Report
 
 
 def run(
@@ -34,17 +37,18 @@ def run(
     for number in (signal.SIGINT, signal.SIGTERM):  # a shell starts background jobs with SIGINT ignored
         signal.signal(number, signal.default_int_handler)
     out, progress = out or default_out(document), Progress()
+
+    def show(report: "Report") -> None:
+        from poolbench.render import names, summary, terminal
+
+        report = names.displayed(report)
+        terminal.show(summary.plan_summary(report) if dry_run else summary.summary(report, brief=True))
+
+    options = Options(device, workers, scheduler, fail_fast, dry_run, plain)
     try:
-        report, written = run_document(
-            document, out, store, Options(device, workers, scheduler, fail_fast, dry_run, plain), progress
-        )
+        report, written = run_document(document, out, store, options, progress, show)
     except Interrupted:
         raise typer.Exit(INTERRUPTED) from None
-
-    from poolbench.render import names, summary, terminal
-
-    report = names.displayed(report)
-    terminal.show(summary.plan_summary(report) if dry_run else summary.summary(report, brief=True))
     if written:
         progress.say(f"Wrote {written / 'report.json'} and {written / 'report.html'}")
     fail_unless(not report.faulty)

@@ -27,7 +27,7 @@ STRIKES = 3
 """A disagreement that could be chance is a mismatch once it has occurred in this many batches in a row."""
 
 _MOST_DRAWS = 2**18
-_SAMPLE_IMAGES = 4
+_SAMPLE_IMAGES = 2
 _STEPS_BETWEEN_FULL_AUDITS = 128
 """Where a twin's step is slow, audits between these take a few images of the batch, and so cost about 5% at most."""
 

@@ -1,7 +1,7 @@
 """A cohort as one model, whose weights lie in one buffer. Its step can be stacked, compiled and captured."""
 
 from collections.abc import Collection, Sequence
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
@@ -46,12 +46,16 @@ class BufferedModel(FastModel):
         self._captured: CapturedStep | None = None
         pairs = (self._backbone.leaves | self._layers.leaves | self._operators.leaves).values()
         self._leaves, self._leaf_gradients = [leaf for leaf, _ in pairs], [gradient for _, gradient in pairs]
-        self._optimizers = [
-            BufferOptimizer("<backbone>", self._backbone, trials, training.weight_decay),
-            BufferOptimizer("<layers>", self._layers, trials, training.weight_decay),
-            BufferOptimizer("<operators>", self._operators, trials, weight_decay=0.0),
-        ]
         self._penalised = trials[0].network.layers.get_parameter(f"{training.l2.layer}.weight") if training.l2 else None
+
+    @cached_property
+    def _optimizers(self) -> list[BufferOptimizer]:
+        """Made when training starts, since their state is twice the size of the weights."""
+        return [
+            BufferOptimizer("<backbone>", self._backbone, self.trials, self.training.weight_decay),
+            BufferOptimizer("<layers>", self._layers, self.trials, self.training.weight_decay),
+            BufferOptimizer("<operators>", self._operators, self.trials, weight_decay=0.0),
+        ]
 
     def logits(self, images: Tensor) -> Tensor:
         # A short last batch is not worth a compilation, and nor is evaluation.
@@ -89,6 +93,7 @@ class BufferedModel(FastModel):
 
     def capture(self, batch: tuple[Tensor, Tensor]) -> None:
         """Make `step` replay a graph. This moves the random streams, and nothing else."""
+        self.start_epoch(0)
         with undone(self.trials) as undo:
 
             def restart() -> None:

@@ -43,14 +43,17 @@ class Eligibility(NamedTuple):
     front: FrontInfo | None = None
 
 
-def examine(spec: NetworkSpec, for_gpu: bool) -> Eligibility:
-    """On the CPU. With `for_gpu`, also look for what would keep a step from being a CUDA graph."""
+def examine(spec: NetworkSpec, for_gpu: bool, is_large: bool = False) -> Eligibility:
+    """On the CPU. With `for_gpu`, also look for what would keep a step from being a CUDA graph.
+
+    A network that `is_large` trains alone, so it is only tried as a stack of one. Its cohort's audit does the rest.
+    """
     source = generator("eligibility")
     batches = [
         (torch.rand(_IMAGES, *spec.shape, generator=source), torch.rand(_IMAGES, spec.classes, generator=source))
         for _ in range(STRIKES + 1)
     ]
-    bystander = TrialState(spec, _TRAINING, 1, CPU)
+    bystander = TrialState(spec, _TRAINING, 0, CPU)
     untouched = _snapshot(bystander)
     buffers = {name: buffer.clone() for name, buffer in bystander.network.model.named_buffers()}
     trial = TrialState(spec, _TRAINING, 0, CPU)
@@ -82,7 +85,7 @@ def examine(spec: NetworkSpec, for_gpu: bool) -> Eligibility:
         model.set_training(True)
         if reason := obstacle(partial(model.backward, *batches[0]), CPU):
             ruled_out[GRAPH] = reason
-    if reason := _stacking_problem([trial, bystander], batches):
+    if reason := _stacking_problem([trial] if is_large else [trial, bystander], batches):
         ruled_out |= dict.fromkeys([STACKING, CONVOLUTIONS], reason)
     return Eligibility(ruled_out)
 
@@ -139,6 +142,11 @@ def _front(trial: TrialState) -> FrontInfo | str:
 def _stacking_problem(trials: list[TrialState], batches: list[tuple[Tensor, Tensor]]) -> str | None:
     try:
         model = BufferedModel(trials, [STACKING])
+        if len(trials) == 1:
+            model.set_training(True)
+            model.scores(batches[0][0])
+            model.predict([batches[0][0]])
+            return None
         audit = Audit(model)
         model.start_epoch(0)
         audit.admit(batches, steps=2)

@@ -30,6 +30,8 @@ from poolbench.plugin import Architecture, PretrainedArchitecture, Site
 from poolbench.plugin.architecture import is_head
 from poolbench.plugin.local import import_code
 
+_WORTH_COPYING, _MOST_COPIED = 10**7, 2 * 10**8
+"""Weights. A larger model is built again, which spares the memory of a further copy."""
 _MOST_KEPT = 2
 _kept: dict[tuple[object, ...], "Prototype"] = {}
 
@@ -62,7 +64,8 @@ class Prototype:
     def __init__(self, architecture: Architecture, shape: tuple[int, int, int], outputs: int) -> None:
         options = architecture if isinstance(architecture, PretrainedArchitecture) else None
         self._architecture, self._channels, self._outputs = architecture, shape[0], outputs
-        self._model = model = build_model(architecture, shape[0], outputs, seed=0)
+        self._last_built: tuple[int, nn.Module] | None = None
+        self._model = model = self._built(seed=0)
         mean, std = (options.mean or (), options.std or ()) if options else ((), ())
         self.preprocess = Preprocess(model, shape[0], mean, std)
         self._resized: dict[str, Sizes] = {}
@@ -90,8 +93,7 @@ class Prototype:
         self.frozen = self.backbone if stages is True else named_stages(model, stages) if stages else Part()
         self._shared: dict[tuple[torch.device, torch.dtype | None], dict[str, nn.Parameter]] = {}
         self._stage_results: dict[str, tuple[Tensor, Tensor]] = {}
-        kinds = [type(architecture), *map(type, model.modules())]
-        self.is_library_code = not architecture.user_code() and all(is_library(each.__module__) for each in kinds)
+        self.is_library_code = _is_library_code(architecture, model)
 
     def new_model(self, seed: int) -> nn.Module:
         """A trial's own model. What is neither pretrained nor frozen starts from the seed."""
@@ -104,7 +106,7 @@ class Prototype:
             for path in (path for path in self.classifiers if f"{path}.weight" in from_seed):
                 resize(model.get_submodule(path), {}, seed, path)
         else:
-            model = build_model(self._architecture, self._channels, self._outputs, seed)
+            model = self._built(seed)
             for path, sizes in self._resized.items():
                 resize(model.get_submodule(path), sizes, seed, path)
             given = {
@@ -116,6 +118,17 @@ class Prototype:
             set_weights(model, shared)
         for path in self.frozen.modules:
             keep_in_evaluation(model.get_submodule(path))
+        return model
+
+    def _built(self, seed: int) -> nn.Module:
+        """A trial, its twin and its checks all start from one seed, and drawing a large model's weights takes seconds."""
+        if self._last_built and self._last_built[0] == seed:
+            return copy.deepcopy(self._last_built[1])
+        model = build_model(self._architecture, self._channels, self._outputs, seed)
+        weights = sum(weight.numel() for weight in model.parameters() if not nn.parameter.is_lazy(weight))
+        is_drawn = not getattr(self._architecture, "pretrained", False)
+        if is_drawn and _WORTH_COPYING <= weights <= _MOST_COPIED and _is_library_code(self._architecture, model):
+            self._last_built = seed, copy.deepcopy(model)
         return model
 
     def frozen_weights(self, device: torch.device, dtype: torch.dtype | None = None) -> dict[str, nn.Parameter]:
@@ -162,6 +175,11 @@ class Prototype:
         heads = [pool.position for pool in pools if is_head(pool.name)]
         classifiers = [call.start for call in recording.module_calls if call.path in self.classifiers]
         return max(heads) if heads else min(classifiers, default=len(recording.calls))
+
+
+def _is_library_code(architecture: Architecture, model: nn.Module) -> bool:
+    kinds = [type(architecture), *map(type, model.modules())]
+    return not architecture.user_code() and all(is_library(each.__module__) for each in kinds)
 
 
 @contextmanager

@@ -17,7 +17,8 @@ def is_exporting() -> bool:
 def max_pool(x: Tensor, geometry: Geometry) -> Tensor:
     if not geometry.output_size:
         return F.max_pool2d(x, geometry.size, geometry.stride, geometry.padding, ceil_mode=geometry.ceil_mode)
-    # On a CPU, fixed windows would be a little faster alone, but are four times slower in front of a flatten.
+    if _is_one_fixed_window(x, geometry):
+        return _in_channels_last(F.max_pool2d(x, x.shape[2:]))
     if x.is_cpu and not is_exporting():
         pooled: Tensor = F.adaptive_max_pool2d(x, geometry.output_size)
         return pooled
@@ -32,8 +33,20 @@ def avg_pool(x: Tensor, geometry: Geometry) -> Tensor:
             # In channels_last, CUDA's backward leaves out the padding (pytorch/pytorch#188344).
             wide = wide.contiguous()
         pooled = F.avg_pool2d(wide, geometry.size, geometry.stride, geometry.padding, geometry.ceil_mode, False)
+    elif _is_one_fixed_window(x, geometry):
+        pooled = wide.permute(0, 2, 3, 1).mean((1, 2))[..., None, None]
     elif x.is_cpu and not is_exporting():
         pooled = F.adaptive_avg_pool2d(wide, geometry.output_size)
     else:
         pooled = geometry.reduce(wide, lambda window: window.mean(-1))
     return pooled.to(x.dtype)
+
+
+def _is_one_fixed_window(x: Tensor, geometry: Geometry) -> bool:
+    """For a channels_last map on a CPU, torch's global pooling is slower than a window that covers the map."""
+    return geometry.output_size == 1 and x.is_cpu and x.dim() == 4 and x.stride(1) == 1 and not is_exporting()
+
+
+def _in_channels_last(pooled: Tensor) -> Tensor:
+    """Both layouts fit N×C×1×1. Through these views its gradient has the strides by which torch knows channels_last."""
+    return pooled.permute(0, 2, 3, 1).flatten(1)[..., None, None]

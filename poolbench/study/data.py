@@ -33,20 +33,29 @@ class StudyData:
     notes: dict[str, None] = field(default_factory=dict)
 
 
-def read_data(plan: Plan, summary_of: Summarize, problems: Problems, say: Callable[[str], None]) -> StudyData:
-    """What is unusable goes to `problems`, and is left out."""
-    document, found, loaded = plan.document, StudyData(), dict[str, Decoded | None]()
+def read_data(plan: Plan, problems: Problems, say: Callable[[str], None]) -> dict[str, Decoded]:
+    """By the name of a setting. What is unusable goes to `problems`, and is left out."""
+    found, loaded = dict[str, Decoded](), dict[str, Decoded | None]()
     for name, setting in plan.settings.items():
         dataset = setting.dataset
         if (key := digest(dataset.entry())) not in loaded:
             loaded[key] = None
-            with problems.at(f"{document.where(('dataset',))}: {dataset.name}"):
+            with problems.at(f"{plan.document.where(('dataset',))}: {dataset.name}"):
                 loaded[key] = cache.prepare(dataset, plan.registry.registration_of(dataset).origin.source, say)
         if data := loaded[key]:
-            found.decoded[name] = data
-            with problems.at(document.where(("split" if "split" in document.values else "dataset",))):
-                found.summaries[name] = summary = summary_of(setting, data)
-                found.notes |= dict.fromkeys(f"{dataset.name}: {note}" for note in (*data.notes, *split_notes(summary)))
+            found[name] = data
+    return found
+
+
+def split_data(plan: Plan, decoded: dict[str, Decoded], summary_of: Summarize, problems: Problems) -> StudyData:
+    """A split that cannot be drawn goes to `problems`, and has no summary."""
+    document, found = plan.document, StudyData(decoded)
+    for name, data in decoded.items():
+        setting = plan.settings[name]
+        with problems.at(document.where(("split" if "split" in document.values else "dataset",))):
+            found.summaries[name] = summary = summary_of(setting, data)
+            notes = (*data.notes, *split_notes(summary))
+            found.notes |= dict.fromkeys(f"{setting.dataset.name}: {note}" for note in notes)
     return found
 
 
@@ -57,7 +66,7 @@ def look_at_data(plan: Plan, say: Callable[[str], None]) -> StudyData:
     def summary_of(setting: Setting, data: Decoded) -> DataSummary:
         return summarize(data, setting.split, setting.validation, plan.study.expected_seeds[0])
 
-    found = read_data(plan, summary_of, problems, say)
+    found = split_data(plan, read_data(plan, problems, say), summary_of, problems)
     problems.stop_if_any()
     return found
 

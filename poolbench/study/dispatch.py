@@ -12,14 +12,15 @@ from typing import Any, TypeVar
 
 from poolbench.study.plugin_files import PluginFiles
 from poolbench.training.cohort import WorkerContext
+from poolbench.workers.forking import CAN_FORK
 from poolbench.workers.pool import WorkerPool
 from poolbench.workers.process import Job, JobFailure
 
 Item = TypeVar("Item")
 Call = Callable[[WorkerContext], Any]
 
-START_SECONDS = 2.5
-"""About what it takes to start a worker."""
+START_SECONDS = 0 if CAN_FORK else 2.5
+"""About what it takes to start a further worker."""
 
 
 class Dispatcher:

@@ -17,7 +17,7 @@ from poolbench.study.rounds_ahead import Round, RoundsAhead
 from poolbench.study.runner import Workers
 from poolbench.training.cohort import Cohort
 
-_SECONDS_AROUND = 2 * START_SECONDS + 3
+_SECONDS_AROUND = START_SECONDS + 6
 """To start the driver and its workers, time the operators and draw the page."""
 _BYTES_AN_EPOCH = 200
 _BYTES_A_PREDICTION = 4

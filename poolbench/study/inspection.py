@@ -17,6 +17,9 @@ from poolbench.operators.rank_pool import RankPool
 from poolbench.results.report import PoolRecord
 from poolbench.training.cohort import WorkerContext
 
+_MANY_WEIGHTS, _MANY_MULTIPLY_ADDS = 3e6, 5e7
+"""Past either, a network all but always trains alone on a CPU."""
+
 
 class NetworkInfo(BaseModel):
     """What a study needs to know of a network."""
@@ -78,7 +81,9 @@ def inspect_network(spec: NetworkSpec, context: WorkerContext, for_gpu: bool = F
     if not any(weight.requires_grad for weight in named.values()):
         return NetworkInfo(problem="it has no weights to train")
     layer_weights = set(map(id, network.parameters()[0]))
-    work, eligibility = count_work(network.model, torch.rand(2, *spec.shape)), examine(spec, for_gpu)
+    work, weights = count_work(network.model, torch.rand(2, *spec.shape)), sum(map(torch.numel, named.values()))
+    is_large = not for_gpu and (weights > _MANY_WEIGHTS or work.multiply_adds > _MANY_MULTIPLY_ADDS)
+    eligibility = examine(spec, for_gpu, is_large)
     return NetworkInfo(
         swaps=network.swaps,
         shapes=network.shapes(),
@@ -90,7 +95,7 @@ def inspect_network(spec: NetworkSpec, context: WorkerContext, for_gpu: bool = F
             if name.endswith(".weight") and id(weight) in layer_weights
         ],
         values=work.values,
-        weights=sum(weight.numel() for weight in named.values()),
+        weights=weights,
         multiply_adds=work.multiply_adds,
         ruled_out=eligibility.ruled_out,
         has_shared_state=eligibility.has_shared_state,

@@ -1,9 +1,11 @@
 """Everything that can be known before training: the data, the splits and each network's shapes."""
 
+import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 
 from pydantic import BaseModel
 
@@ -16,7 +18,7 @@ from poolbench.recipe.plan import Plan, Trial
 from poolbench.recipe.sections import Setting
 from poolbench.results.data_summary import DataSummary
 from poolbench.results.store import Store
-from poolbench.study.data import read_data
+from poolbench.study.data import read_data, split_data
 from poolbench.study.dispatch import START_SECONDS, Dispatcher
 from poolbench.study.inspection import NetworkInfo, inspect_network
 from poolbench.study.keys import StoreKeys, engine_version
@@ -51,9 +53,9 @@ def run_preflight(
 ) -> Preflight:
     """Raises one `InputError` with every problem that it finds, and with those that reading the recipe found."""
     finder = _Finder(plan, keys, store, dispatcher)
-    found = read_data(plan, finder.summary, finder.problems, say)
-    data = found.decoded
-    networks = finder.inspect_networks(data, for_gpu)  # last, since its worker is starting meanwhile
+    data = read_data(plan, finder.problems, say)
+    networks = finder.inspect_networks(data, for_gpu)
+    found = split_data(plan, data, finder.summary, finder.problems)
     notes = list(found.notes)
     for name in data:
         notes += SettingChecks(plan, name, data[name], networks[name], finder.problems).run()
@@ -75,9 +77,6 @@ class _Finder:
         split, seed = setting.split, self._plan.study.expected_seeds[0]
         key = digest([engine_version(), data.model_dump(), split.model_dump(), setting.validation, seed])
         if not (summary := self._summaries.get(key) or self._store.get(FINDINGS, key, DataSummary)):
-            # This study is new. If it is also long, its workers can start while the preflight goes on.
-            if sum(data.counts) * setting.training.epochs * self._trials > _MANY_IMAGES:
-                self._dispatcher.pool.widen(self._trials)
             summary = self.new_findings[key] = summarize(data, split, setting.validation, seed)
         self._summaries[key] = summary
         return summary
@@ -93,6 +92,12 @@ class _Finder:
                 key = digest([*parts, setting.pool, spec.shape, spec.classes, for_gpu])
                 wanted[name][variant.label], specs[key] = key, spec
         found = {key: info for key in specs if (info := self._store.get(FINDINGS, key, NetworkInfo))}
+        if len(found) < len(specs):
+            # This study is new. The splits need scikit-learn, which can be imported while the workers are busy.
+            threading.Thread(target=import_module, args=["sklearn.model_selection"]).start()
+            epochs = {name: self._plan.settings[name].training.epochs for name in data}
+            if any(sum(data[name].counts) * epochs[name] * self._trials > _MANY_IMAGES for name in data):
+                self._dispatcher.pool.widen(self._trials)  # it is also long, so all its workers can start now
         results = self._dispatcher.results(
             deque(key for key in specs if key not in found),
             lambda key: self._dispatcher.job(partial(inspect_network, specs[key], for_gpu=for_gpu)),

@@ -1,7 +1,7 @@
 """`poolbench.run`."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from importlib import import_module
 from pathlib import Path
@@ -15,6 +15,7 @@ from poolbench.results.store import Store
 from poolbench.results.studies import StudyStore
 from poolbench.study.options import Interrupted, Options, as_path
 from poolbench.study.output import check_out, write_report
+from poolbench.workers.forking import ForkServer
 from poolbench.workers.process import Worker
 
 DEFAULT_STORE = Path(".poolbench")
@@ -56,9 +57,14 @@ def default_out(document: Document) -> Path:
 
 
 def run_document(
-    document: Document, out: Path | None, folder: Path, options: Options, progress: Progress
+    document: Document,
+    out: Path | None,
+    folder: Path,
+    options: Options,
+    progress: Progress,
+    show: Callable[[Report], None] = lambda report: None,
 ) -> tuple[Report, Path | None]:
-    """The report, and the folder that it was written to. `folder` is the store's."""
+    """The report, and the folder that it was written to. `folder` is the store's. `show` need not wait for the page."""
     if out := None if options.dry_run or not out else out.expanduser():
         check_out(out)
     name, variation = str(document.values["name"]), document.overrides if document.file else document.values
@@ -66,7 +72,10 @@ def run_document(
         report = _run_with_worker(document, out, store, options, progress)
         for problem in unused_names([report], display_names(report)):
             progress.say(f"{document.where(('display_names',))}: display_names: {problem}")
-        written = out and write_report(report, out, store, progress.say)
+        try:
+            show(report)
+        finally:  # a closed pipe must not cost the report
+            written = out and write_report(report, out, store, progress.say)
         if not options.dry_run:  # a failed trial may go on from its checkpoint
             store.record(finished=not report.partial and all(trial.status != "failed" for trial in report.trials))
     return report, written
@@ -75,7 +84,8 @@ def run_document(
 def _run_with_worker(
     document: Document, out: Path | None, store: Store, options: Options, progress: Progress
 ) -> Report:
-    first = Worker()  # it imports torch while this process does
+    forks = ForkServer()
+    first = Worker(forks)  # it imports torch while this process does
     try:
         from poolbench.study.stages import run_study
 
@@ -87,6 +97,7 @@ def _run_with_worker(
         raise
     finally:
         first.stop()
+        forks.close()
     return report
 
 

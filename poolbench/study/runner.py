@@ -4,9 +4,11 @@ import shutil
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
+from poolbench.datasets.splits import draw
+from poolbench.errors import InputError
 from poolbench.fast.fallback import SharedStateFound, train_cohorts
 from poolbench.fast.paths import COMPILE, GRAPH, PATHS
 from poolbench.files import digest
@@ -63,6 +65,7 @@ class TrialRunner:
         self._planner = CohortPlanner(
             plan, preflight, self._setting_keys, architectures, workers.machine, options.plain
         )
+        self._draw = lru_cache(maxsize=8)(draw)
         self._trial_keys: dict[Trial, str] = {}
         self._outcomes: dict[str, Outcome] = {}
         """By key: what was stored, and what has finished since."""
@@ -172,8 +175,16 @@ class TrialRunner:
         checkpoints = self._store.checkpoint(cohorts[0].key).parent
         saving = SaveOptions(checkpoints, self._execution.checkpoint_seconds, self._execution.keep_weights)
         compiles = any(COMPILE not in cohort.ruled_out for cohort in cohorts)
-        job = self._workers.dispatcher.job(partial(train_cohorts, cohorts, saving), _COMPILE_SECONDS if compiles else 0)
+        call = partial(train_cohorts, list(map(self._with_split, cohorts)), saving)
+        job = self._workers.dispatcher.job(call, _COMPILE_SECONDS if compiles else 0)
         return replace(job, own_process=cohorts[0].own_process)
+
+    def _with_split(self, cohort: Cohort) -> Cohort:
+        setting, seed, fold = cohort.setting, cohort.first.seed, cohort.first.fold
+        try:
+            return replace(cohort, parts=self._draw(cohort.data, setting.split, setting.validation, seed, fold))
+        except InputError:  # the worker meets it again, and it fails this seed's trials alone
+            return cohort
 
     def _keep(self, cohort: Cohort, results: Mapping[str, TrialResult]) -> None:
         for key, result in results.items():

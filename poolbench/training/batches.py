@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from poolbench.datasets.cache import Decoded
-from poolbench.datasets.splits import Indices, draw
+from poolbench.datasets.splits import Indices, Parts, draw
 from poolbench.network.random_streams import generator
 from poolbench.recipe.sections import Augment, Setting
 from poolbench.training.augment import DRAWS, augment, fit, translate
@@ -37,11 +37,14 @@ def _images_on(data: Decoded, device: torch.device) -> Tensor:
 
 
 class Batches:
-    def __init__(self, setting: Setting, data: Decoded, seed: int, fold: int | None, device: torch.device) -> None:
+    def __init__(
+        self, setting: Setting, data: Decoded, seed: int, fold: int | None, device: torch.device, parts: Parts | None = None
+    ) -> None:
+        """`parts` is the split, if it has been drawn already."""
         self._setting, self._stream, self._device = setting, (seed, fold), device
         self.is_augmented = setting.augment != Augment()
         self.dtype = training_dtype(setting.training)
-        self.parts = draw(data, setting.split, setting.validation, seed, fold)
+        self.parts = parts or draw(data, setting.split, setting.validation, seed, fold)
         self.labels = torch.from_numpy(data.labels()[0]).to(device)
         self._images, self._white = _images_on(data, device), data.white
         size, batch = setting.architecture.input_size, setting.training.batch_size

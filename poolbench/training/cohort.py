@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from poolbench.datasets.cache import Decoded
+from poolbench.datasets.splits import Parts
 from poolbench.files import digest
 from poolbench.recipe.plan import Trial
 from poolbench.recipe.sections import Execution, Setting
@@ -39,6 +40,8 @@ class Cohort:
     values: float = 1
     """In the maps and weights of one trial's step."""
     backbone: SharedBackbone | None = None
+    parts: Parts | None = field(default=None, compare=False)
+    """Its split. A worker that is given it need not import scikit-learn to draw it."""
 
     @property
     def key(self) -> str:

@@ -40,7 +40,7 @@ def train(
     """Train and test a cohort's trials. The generator's value is each trial's result, by key."""
     torch.set_num_threads(cohort.threads)
     seed, fold, epochs = cohort.first.seed, cohort.first.fold, cohort.setting.training.epochs
-    batches = batches_class(cohort.setting, cohort.data, seed, fold, context.device)
+    batches = batches_class(cohort.setting, cohort.data, seed, fold, context.device, cohort.parts)
     trials = [TrialState.start(key, trial, cohort.data, context.device) for key, trial in cohort.trials.items()]
     path = options.checkpoints and options.checkpoints / f"{cohort.key}.npz"
     if path:

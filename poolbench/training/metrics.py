@@ -1,11 +1,9 @@
-"""A trial's metrics, from its predictions."""
+"""A trial's metrics, from its predictions. They are scikit-learn's, which would take each worker a second to import."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn import config_context
-from sklearn.metrics import auc, confusion_matrix, roc_curve
 
 from poolbench.results.outcome import ROC_POINTS, ClassScores
 from poolbench.training import influence
@@ -32,9 +30,8 @@ def measure(scores: Array, labels: Array) -> Measured:
         "top5": (np.argsort(-scores, kind="stable")[:, :5] == labels[:, None]).any(1),
         "loss": -scores[np.arange(len(labels)), labels],
     }
-    with config_context(assume_finite=True, skip_parameter_validation=True):
-        confusion = confusion_matrix(labels, guesses, labels=np.arange(class_count))
-        curves = [_roc(labels == label, _log_odds(scores, label)) for label in range(class_count)]
+    confusion = np.bincount(labels.astype(np.int64) * class_count + guesses, minlength=class_count**2).reshape(class_count, -1)
+    curves = [_roc(labels == label, _log_odds(scores, label)) for label in range(class_count)]
     right, support, predicted = confusion.diagonal(), confusion.sum(1), confusion.sum(0)
     rates = {
         "precision": right / np.maximum(predicted, 1),
@@ -70,5 +67,8 @@ def _log_odds(scores: Array, label: int) -> Array:
 def _roc(truth: Array, confidence: Array) -> tuple[float | None, list[float]]:
     if truth.all() or not truth.any():
         return None, []
-    false, true, _ = roc_curve(truth, confidence)
-    return float(auc(false, true)), np.interp(np.linspace(0, 1, ROC_POINTS), false, true).round(4).tolist()
+    # A point for each distinct confidence, from the highest down: the shares of both kinds of image that reach it.
+    levels = np.unique(-confidence, return_inverse=True)[1]
+    false, true = (np.bincount(levels + 1, own).cumsum() / own.sum() for own in (~truth, truth))
+    area = np.diff(false) @ (true[1:] + true[:-1]) / 2
+    return float(area), np.interp(np.linspace(0, 1, ROC_POINTS), false, true).round(4).tolist()

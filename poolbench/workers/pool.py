@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol
 
+from poolbench.workers.forking import ForkServer
 from poolbench.workers.process import Job, Notice, Worker, ignore
 
 
@@ -33,6 +34,7 @@ class LocalPool:
         self._idle = queue.SimpleQueue[int]()
         self._threads = ThreadPoolExecutor(len(devices))
         self._lock, self._closed = threading.Lock(), False
+        self._forks = (first and first.forks) or ForkServer()
         if first:
             self._add(first)
 
@@ -42,7 +44,7 @@ class LocalPool:
 
     def widen(self, jobs: int) -> None:
         while self.width < min(jobs, len(self._devices)):
-            self._add(Worker())
+            self._add(Worker(self._forks))
 
     def submit(self, job: Job, progress: Callable[[float], None], notice: Notice = ignore) -> Future[Any]:
         return self._threads.submit(self._run, job, progress, notice)
@@ -52,6 +54,7 @@ class LocalPool:
             self._closed = True
             for worker in self._workers:
                 worker.stop()
+            self._forks.close()
         self._threads.shutdown(cancel_futures=True)
 
     def _add(self, worker: Worker) -> None:
@@ -65,7 +68,7 @@ class LocalPool:
                 if self._closed:
                     return None
                 if not self._workers[slot].is_alive:
-                    self._workers[slot] = Worker()
+                    self._workers[slot] = Worker(self._forks)
             return self._workers[slot].run(job, self._devices[slot], progress, notice)
         finally:
             self._idle.put(slot)

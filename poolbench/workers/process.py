@@ -18,6 +18,7 @@ from typing import IO, TYPE_CHECKING, Any, Literal
 
 from poolbench.errors import InputError
 from poolbench.files import SCRATCH_VARIABLE
+from poolbench.workers.forking import CAN_FORK, Forked, ForkServer
 
 if TYPE_CHECKING:  # importing it loads torch, which must not delay the first worker's start
     from poolbench.plugin.loading.reads import Read
@@ -36,7 +37,7 @@ _DASK_TRIM_THRESHOLD = "65536"
 
 ENVIRONMENT = {
     # glibc otherwise hands memory back after every step, which costs a fifth of the time.
-    "MALLOC_TRIM_THRESHOLD_": str(2**30),
+    "MALLOC_TRIM_THRESHOLD_": str(2**32),
     "MALLOC_MMAP_THRESHOLD_": str(2**30),
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # fewer page faults
     "OMP_WAIT_POLICY": "PASSIVE",  # spinning threads are ruinous beside other load
@@ -76,18 +77,20 @@ class Worker:
     is true. The worker is then no longer alive, and its owner replaces it.
     """
 
-    def __init__(self) -> None:
-        self._lock, self._stopped = threading.Lock(), False
+    def __init__(self, forks: ForkServer | None = None) -> None:
+        """With `forks`, the process is a copy of that server's, where the system allows."""
+        self.forks, self._lock, self._stopped = forks, threading.Lock(), False
         self._scratch = Path(tempfile.gettempdir(), f"poolbench-{uuid.uuid4().hex}")
         self._start()
 
     def _start(self) -> None:
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "poolbench.workers.serve"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=worker_environment() | {SCRATCH_VARIABLE: str(self._scratch)},
-        )
+        command, environment = [sys.executable, "-P", "-m", "poolbench.workers.serve"], worker_environment()
+        self._process: Forked | subprocess.Popen[bytes]
+        if self.forks and CAN_FORK:
+            self._process = self.forks.fork(command, environment, str(self._scratch))
+        else:
+            environment[SCRATCH_VARIABLE] = str(self._scratch)
+            self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
         self._messages: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
         self._ready = self._used = False
         threading.Thread(target=_listen, args=[self._process.stdout, self._messages], daemon=True).start()
@@ -140,7 +143,7 @@ class Worker:
                 notice(value)
             elif kind == "ended":
                 self.stop()
-                code = self._process.returncode
+                code = self._process.returncode or 0
                 return JobFailure(
                     "died", f"its process died: {signal.strsignal(-code) if code < 0 else f'exit status {code}'}"
                 )

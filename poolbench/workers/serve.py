@@ -10,10 +10,12 @@ import threading
 import time
 import traceback
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import IO, Any
 
 from poolbench.errors import CaptureError, StorageError, describe
+from poolbench.workers.forking import serve_forks
 from poolbench.workers.process import Job, JobFailure
 
 _TICK_SECONDS = 0.25
@@ -74,20 +76,27 @@ def failure_of(error: Exception) -> JobFailure:
     return JobFailure("raised", f"{describe(error)} ({Path(frame.filename).name}:{frame.lineno})")
 
 
+def _import_training() -> None:
+    """Now, while the driver too is importing."""
+    gc.disable()  # collecting during the imports only costs time
+    for module in ("poolbench.fast.fallback", "poolbench.study.inspection"):
+        import_module(module)
+    gc.freeze()
+    gc.enable()
+
+
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
+    if "--fork" in sys.argv:
+        os.dup2(2, 1)  # what an import prints must not reach the command's own output
+        _import_training()
+        serve_forks()
     from_parent, to_parent = _take_pipes()
     channel, jobs = _Channel(to_parent), queue.SimpleQueue[tuple[Job, str]]()
     threading.Thread(target=_receive, args=[from_parent, jobs], daemon=True).start()
-
-    gc.disable()  # collecting during the imports only costs time
-    import sklearn.model_selection  # noqa: F401  (now, while the driver too is importing)
-
-    import poolbench.fast.fallback  # noqa: F401
+    _import_training()
     from poolbench.plugin.loading import reads
 
-    gc.freeze()
-    gc.enable()
     channel.send("ready")
     with reads.listening(partial(channel.send, "read")):
         _serve(jobs, channel)

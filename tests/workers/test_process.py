@@ -53,7 +53,7 @@ def test_a_worker_starts_with_a_path_in_sys_path_and_keeps_its_pipe_off_standard
 
 
 def test_a_worker_that_hangs_while_it_starts_is_given_up(write, tmp_path, monkeypatch):
-    write("sklearn/__init__.py", "import time\ntime.sleep(600)")
+    write("llvmlite/__init__.py", "import time\ntime.sleep(600)")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(process, "_START_SECONDS", 1)
     worker = Worker()

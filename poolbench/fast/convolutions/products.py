@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from poolbench.fast.kernels import launching, routines
-from poolbench.fast.kernels.machine_code import INDEX, NUMBERS, begin, finish, loop, read, register_bytes
+from poolbench.fast.kernels.machine_code import INDEX, NUMBERS, begin, finish, loop, prefetch, read, register_bytes
 
 _OUT, _A, _B, _START = range(4)
 _MOST_ROWS = 8
@@ -177,7 +177,7 @@ class _Writer:
             for line, at in cells
         ]
         for line in lines:
-            self._prefetch(self._at(line[_OUT], column, ahead))
+            prefetch(code, self._at(line[_OUT], column, ahead))
         with ExitStack() as loops:
             run = self._entry(self.runs, loops.enter_context(loop(code, INDEX(0), self.counts.runs, 1, totals)))
             in_a, in_b = (read(code, run, INDEX(tensor)) for tensor in (_A, _B))
@@ -186,7 +186,7 @@ class _Writer:
             with loop(code, INDEX(0), self.counts.terms, 1, carried):
                 in_a, in_b, *sums = carried
                 row = [self._load(self._at(b, in_b, at), count) for at in starts]
-                self._prefetch(self._at(b, in_b, ahead))
+                prefetch(code, self._at(b, in_b, ahead))
                 values = [value for line in lines for value in self._factors(self._at(line[_A], in_a), starts, count)]
                 carried[:2] = code.add(in_a, self.counts.step_in_a), code.add(in_b, self.counts.step_in_b)
                 for cell, factors in enumerate(zip(values, itertools.cycle(row))):
@@ -211,13 +211,6 @@ class _Writer:
         for offset in offsets:
             address = self.code.gep(address, [offset], source_etype=self.number)
         return address
-
-    def _prefetch(self, address: Any) -> None:
-        """Ask for a line that the next tile needs. An address past the tensor does no harm."""
-        flag = ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [ir.PointerType(), flag, flag, flag])
-        prefetch = self.code.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind)
-        self.code.call(prefetch, [address, flag(0), flag(3), flag(1)])
 
     def _load(self, address: Any, count: int, lanes: Sequence[int] = ()) -> Any:
         """`count` values, and zeros in the rest of the register."""

@@ -63,6 +63,7 @@ class _Writer:
             last = INDEX(program.channels - self.width)  # the last vector overlaps the one before
             self.channel = code.select(code.icmp_signed("<", channel, last), channel, last)
             self.starts: dict[object, Any] = {}
+            self.tests: dict[Limits, Any] = {}
             totals = [self.number(None) for _ in sums]
             with ExitStack() as columns:
                 if sums:
@@ -114,8 +115,13 @@ class _Writer:
         return code.bitcast(code.shl(code.add(code.fptosi(value, whole), offset), shift), self.number)
 
     def _within(self, limits: Limits) -> Any:
-        tests = [self.code.icmp_signed(relation, self.point[axis], INDEX(bound)) for axis, relation, bound in limits]
-        return reduce(self.code.and_, tests)
+        if limits not in self.tests:
+            (axis, relation, bound), rest = limits[-1], limits[:-1]
+            if rest:
+                self.tests[limits] = self.code.and_(self._within(rest), self._within(limits[-1:]))
+            else:
+                self.tests[limits] = self.code.icmp_signed(relation, self.point[axis], INDEX(bound))
+        return self.tests[limits]
 
     def _pointer(self, address: Address, outside: Any) -> Any:
         code, layout, kind = self.code, self.program.layouts[address.tensor], self._element(address)

@@ -50,6 +50,13 @@ def read(code: Any, integers: Any, place: Any) -> Any:
     return code.load(code.gep(integers, [place], source_etype=INDEX), typ=INDEX)
 
 
+def prefetch(code: Any, address: Any) -> None:
+    """Ask for a line of memory that will be needed soon. An address past its tensor does no harm."""
+    flag = ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [ir.PointerType(), flag, flag, flag])
+    code.call(code.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind), [address, flag(0), flag(3), flag(1)])
+
+
 @contextmanager
 def loop(code: Any, start: Any, stop: Any, step: int = 1, carried: list[Any] | None = None) -> Iterator[Any]:
     """Yields the counter. The body runs at least once, and hands what it puts in `carried` to its next round."""

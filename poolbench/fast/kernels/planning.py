@@ -12,12 +12,16 @@ from torch import Tensor, nn
 
 from poolbench.errors import describe
 from poolbench.fast.effects import Untraceable, hook_in, keeps_state, watching_calls
+from poolbench.fast.kernels import sorting
 from poolbench.fast.kernels.formulas import Activation, find_formula, weight_table
 from poolbench.fast.kernels.launching import serves
-from poolbench.fast.kernels.pooling import Axes, Axis, KernelPlan
+from poolbench.fast.kernels.pooling import Axes, Axis, KernelPlan, Sorted
 from poolbench.fast.kernels.rank_pools import RankPools
+from poolbench.fast.kernels.reductions import MOST_SORTED
+from poolbench.fast.kernels.sorting import RankWeights
 from poolbench.network.python_state import Snapshot, is_library
 from poolbench.network.random_streams import OwnStream, RandomState
+from poolbench.operators.order import Median, RankWeighted
 from poolbench.operators.rank_pool import RankPool
 from poolbench.plugin import Geometry, WindowPool, WindowRun, at_least_float32
 from poolbench.plugin.operator import ReductionPool
@@ -59,7 +63,7 @@ def unsuited_map(x: Tensor) -> str | None:
 
 def plan_kernel(module: nn.Module, x: Tensor, activation: Activation | None) -> KernelPlan | str:
     """How kernels pool `activation(x)` as the module does in its present mode, or why they do not."""
-    if isinstance(module, RankPools) and not activation and not x.is_cpu and module.is_max_or_avg(x):
+    if isinstance(module, RankPools) and not activation and module.is_max_or_avg(x) and _is_as_fast_in_torch(module, x):
         return "torch's own max and avg pooling are as fast"
     if isinstance(module, OwnStream):
         return IS_RANDOM
@@ -116,6 +120,10 @@ def _plan(module: WindowPool, x: Tensor, activation: Activation | None, modes: t
     if hook := hook_in(module):
         raise Untraceable(hook)
     axes, is_users = _axes(module.geometry, *x.shape[2:]), is_users_code(module)
+    if not activation and (by_rank := _sorted(module, x, axes)):
+        return KernelPlan(axes, (by_rank,))
+    if max(axes[0].size * axes[1].size, axes[0].stride * axes[1].stride) > _MOST_VALUES:
+        raise Untraceable(f"its windows or strides cover more than {_MOST_VALUES} values")
     weights = {name: at_least_float32(weight) for name, weight in module.weights_for(x).items()}
     dtype, formulas = torch.promote_types(x.dtype, torch.float32), []
     for rows, columns in itertools.product(axes[0].runs, axes[1].runs):
@@ -132,6 +140,26 @@ def _plan(module: WindowPool, x: Tensor, activation: Activation | None, modes: t
     return KernelPlan(axes, (tuple(formulas),))
 
 
+def _sorted(module: WindowPool, x: Tensor, axes: Axes) -> Sorted | None:
+    """For a built-in operator that weighs the values of a whole map by their ranks."""
+    values = x.shape[2] * x.shape[3]
+    if module.geometry.output_size != 1 or not (x.is_cpu and x.dtype == torch.float32):
+        return None
+    if not MOST_SORTED < values <= sorting.MOST_VALUES:
+        return None
+    if isinstance(module, RankPools):
+        return module.sorted(x)
+    if type(module) is ReductionPool and type(module.operator) in (Median, RankWeighted):
+        weights = sorting.weights_of(partial(_reduce, module, axes[0].runs[0], axes[1].runs[0]), values)
+        return Sorted((RankWeights(weights, weights),))
+    return None
+
+
+def _is_as_fast_in_torch(module: WindowPool, x: Tensor) -> bool:
+    """For max or avg pooling."""
+    return not x.is_cpu or module.geometry.output_size > 0 or module.geometry.stride < module.geometry.size
+
+
 def _reduce(module: WindowPool, rows: WindowRun, columns: WindowRun, window: Tensor, /, **weights: Tensor) -> Tensor:
     return module.reduce_region(window, rows, columns, **weights)
 
@@ -143,6 +171,4 @@ def _axes(geometry: Geometry, height: int, width: int) -> Axes:
         Axis(geometry.side(each), geometry.step(each), geometry.padding, tuple(geometry.runs(each)))
         for each in (height, width)
     )
-    if max(down.size * across.size, down.stride * across.stride) > _MOST_VALUES:
-        raise Untraceable(f"its windows or strides cover more than {_MOST_VALUES} values")
     return down, across

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch.autograd.function import once_differentiable
 from poolbench.fast.kernels.formulas import Formula
 from poolbench.fast.kernels.launching import launch
 from poolbench.fast.kernels.maps import Index, Map
+from poolbench.fast.kernels.sorting import RankWeights, pool_sorted
 from poolbench.plugin import WindowRun
 
 
@@ -65,6 +67,10 @@ def _backward(row: Index, column: Index, dx: Map, dy: Map, grads: Map, axes: Axe
         )
 
 
+def _backward_of_one_window(row: Index, column: Index, dx: Map, dy: Map, grads: Map) -> None:
+    dx[row, column] = grads[0, row, 0, column] * dy[0, 0]
+
+
 def _channels_last(x: Tensor) -> Tensor:
     """N×H×W×C. A slice of a wider map's channels needs no copy."""
     x = x.permute(0, 2, 3, 1)
@@ -75,10 +81,16 @@ def empty_map(like: Tensor, *shape: int) -> Tensor:
     return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last)
 
 
+@dataclass(frozen=True)
+class Sorted:
+    weights: tuple[RankWeights, ...]
+    """For equal parts of the channels."""
+
+
 class KernelPlan(NamedTuple):
     axes: Axes
-    formulas: Sequence[Sequence[Formula]]
-    """For each share of the channels, a formula for each pair of runs."""
+    formulas: Sequence[Sequence[Formula] | Sorted]
+    """For each share of the channels, a formula for each pair of runs, or else how its one window is sorted."""
 
 
 def derivative_shapes(axes: Axes, tables: Sequence[tuple[int, ...]], by_values: bool) -> list[tuple[int, ...]]:
@@ -99,13 +111,21 @@ def pool_into(x: Tensor, y: Tensor, derivatives: Sequence[Tensor], plan: KernelP
         width = table.shape[1]
         own = [each.narrow(-1, start, width) if width < x.shape[3] else each for each in (x, y, grads)]
         tensors = own[0], table.expand(len(x), -1, -1), *own[1:], by_table
-        for formula, region in zip(formulas, regions, strict=True):
-            launch(_forward, (region[0][1].windows, region[1][1].windows), tensors, formula, region)
+        if isinstance(formulas, Sorted):
+            parts = (each.chunk(len(formulas.weights), -1) for each in own)
+            for source, target, derivative, weights in zip(*parts, formulas.weights, strict=True):
+                pool_sorted(source, target, derivative, weights)
+        else:
+            for formula, region in zip(formulas, regions, strict=True):
+                launch(_forward, (region[0][1].windows, region[1][1].windows), tensors, formula, region)
         start += width
 
 
 def gather_into(dx: Tensor, dy: Tensor, grads: Tensor, axes: Axes) -> None:
     """The maps are N×H×W×C."""
+    if all(axis.windows == 1 and not axis.padding for axis in axes):
+        launch(_backward_of_one_window, (dx.shape[1], dx.shape[2]), (dx, dy, grads))
+        return
     rows, columns = (-(-(extent + a.padding) // a.stride) for extent, a in zip(dx.shape[1:3], axes, strict=True))
     launch(_backward, (rows, columns), (dx, dy, grads), axes)
 

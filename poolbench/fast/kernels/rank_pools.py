@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from poolbench.fast.kernels.formulas import Activation, Formula, find_formula
+from poolbench.fast.kernels.pooling import Sorted
+from poolbench.fast.kernels.sorting import RankWeights, weights_of
 from poolbench.operators.rank_pool import MixValues, RankPool, mix_ranks
 from poolbench.plugin import WindowPool, WindowRun
 
@@ -50,6 +52,12 @@ class RankPools(WindowPool):
         mix = self.pools[0].mix_values(*x.shape[2:]) if self._are_alike(x) else None
         return _formula(mix, values, activation, torch.promote_types(x.dtype, torch.float32))
 
+    def sorted(self, x: Tensor) -> Sorted | None:
+        """For one window that covers `x`. None if no pool needs the values in order."""
+        if all(pool.alpha(*x.shape[2:]) is not None for pool in self.pools):
+            return None
+        return Sorted(tuple(_rank_weights(pool.mix_values(*x.shape[2:]), x.shape[2:].numel()) for pool in self.pools))
+
     def reduce_region(self, window: Tensor, rows: WindowRun, columns: WindowRun, /, **weights: Tensor) -> Tensor:
         return mix_ranks(window, **weights).to(window.dtype)
 
@@ -68,6 +76,11 @@ def _formula(mix: MixValues | None, values: int, activation: Activation | None, 
     weights = {} if mix else dict(zip(MixValues._fields, examples.T[..., None, None, None], strict=True))
     like = torch.empty(1, len(examples), 1, 1, values, dtype=dtype)
     return find_formula(partial(_mix_alike, mix) if mix else mix_ranks, weights, like, activation)
+
+
+def _rank_weights(mix: MixValues, values: int) -> RankWeights:
+    usual, reached = (weights_of(partial(_mix_alike, mix._replace(threshold=t)), values) for t in (math.inf, -math.inf))
+    return RankWeights(usual, reached, mix.needed, mix.threshold)
 
 
 def _mix_alike(mix: MixValues, window: Tensor) -> Tensor:

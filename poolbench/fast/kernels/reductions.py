@@ -11,7 +11,7 @@ from poolbench.fast.kernels.values import where
 
 Line = list[Term]
 
-_MOST_SORTED = 25
+MOST_SORTED = 25
 
 
 def _total(line: Line) -> Term:
@@ -20,8 +20,8 @@ def _total(line: Line) -> Term:
 
 def _ordered(line: Line, descending: bool, part: slice = slice(None)) -> list[Line]:
     """Values and their places. Neighbours swap only where out of order, so ties keep theirs; NaN counts as largest."""
-    if len(line) > _MOST_SORTED:
-        raise Untraceable(f"it sorts more than {_MOST_SORTED} values")
+    if len(line) > MOST_SORTED:
+        raise Untraceable(f"it sorts more than {MOST_SORTED} values")
     values, places = list(line), [line[0].like(place) for place in range(len(line))]
     for settled in range(min(part.indices(len(line))[1], len(line))):
         for early, late in ((place - 1, place) for place in range(len(line) - 1, settled, -1)):

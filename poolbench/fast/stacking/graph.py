@@ -149,9 +149,10 @@ class Stack(nn.Module):
                 raise Untraceable(f"its forward changes a value in place, with {name}, and also uses it elsewhere")
 
     def _fuse_activations(self, graph: fx.Graph) -> None:
-        """Hand a ReLU or tanh that only feeds a site to that site."""
+        """Hand a ReLU or tanh that only feeds a site to that site, unless it is a head, whose kernels may sort."""
         for node in graph.nodes:
-            if _is_plain_site(self._module(node)) and node.args:
+            site: Any = self._module(node)
+            if _is_plain_site(site) and node.args and not site.geometry.output_size:
                 source = node.all_input_nodes[0]
                 layer = self._module(source)
                 activation = _ACTIVATIONS.get(source.target if layer is None else _is_ordinary(layer) and type(layer))
