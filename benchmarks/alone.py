@@ -1,4 +1,4 @@
-"""Operators alone, forward and backward, on one thread or a GPU. Usage: alone.py top-k|operators cpu|cuda."""
+"""Operators alone, forward and backward, on one thread or a GPU. Usage: alone.py top-k|heads|operators cpu|cuda."""
 
 import itertools
 import sys
@@ -24,6 +24,7 @@ CASES: dict[str, tuple[Sequence[int], dict[str, Any]]] = {
     "3×3, stride 2": ((32, 64, 32, 32), {"size": 3, "stride": 2}),
     "global 8×8": ((64, 256, 8, 8), {"output_size": 1}),
 }
+HEADS = (64, 512, 7, 7), (16, 384, 14, 14), (16, 384, 16, 16)
 UNLIKE = {"stochastic", "s3pool", "fractional-max", "spectral"}
 """Random, or unlike at the highest frequency. Every other formula must give what the operator gives."""
 
@@ -59,25 +60,31 @@ def top_k() -> Iterator[list[object]]:
         yield [name, title, size, own * 1e3, slow / own, slow / compiled, own / peak, f"{share:.0%}"]
 
 
+def heads() -> Iterator[list[object]]:
+    for name in ("max", "avg", "avg-topk", "t-max-avg", "median", "rank-weighted"):
+        yield [name, *(cell for shape in HEADS for cell in compared(name, shape, {"output_size": 1}))]
+
+
 def operators() -> Iterator[list[object]]:
     for name in (each.name for each in poolbench_operators() if each.name != "identity"):
-        cells: list[object] = [name]
-        for shape, geometry in CASES.values():
-            x, size = maps(shape), geometry.get("size", shape[2])
-            formulas = Formulas(shape[1], size, geometry.get("stride", 2 if "size" in geometry else size)).to(DEVICE)
-            try:
-                ours, plain = create_operator(name, channels=shape[1], **geometry).to(DEVICE), formulas.named(name)
-            except InputError:
-                plain = None
-            if not plain or (name == "spp" and "size" in geometry):
-                cells += [None, None]
-                continue
-            if name not in UNLIKE:
-                torch.testing.assert_close(ours(x), plain(x), rtol=1e-3, atol=1e-4)
-            pools: list[Any] = [(ours, ours.parameters()), (plain, formulas.parameters()), (formulas.max, [])]
-            own, slow, peak = fastest([both_ways(pool, x, list(weights)) for pool, weights in pools])
-            cells += [slow / own, own / peak]
-        yield cells
+        yield [name, *(cell for case in CASES.values() for cell in compared(name, *case))]
+
+
+def compared(name: str, shape: Sequence[int], geometry: dict[str, Any]) -> Sequence[float | None]:
+    """An operator's speed over its plain formula's, and its time over max pooling's."""
+    x, size = maps(shape), geometry.get("size", shape[2])
+    formulas = Formulas(shape[1], size, geometry.get("stride", size)).to(DEVICE)
+    try:
+        ours, plain = create_operator(name, channels=shape[1], **geometry).to(DEVICE), formulas.named(name)
+    except InputError:
+        plain = None
+    if not plain or (name == "spp" and "size" in geometry):
+        return None, None
+    if name not in UNLIKE:
+        torch.testing.assert_close(ours(x), plain(x), rtol=1e-3, atol=1e-4)
+    pools: list[Any] = [(ours, ours.parameters()), (plain, formulas.parameters()), (formulas.max, [])]
+    own, slow, peak = fastest([both_ways(pool, x, list(weights)) for pool, weights in pools])
+    return slow / own, own / peak
 
 
 if __name__ == "__main__":
@@ -89,6 +96,15 @@ if __name__ == "__main__":
             top_k(),
             ["operator", "map", "window", "ms", f"× faster than {rival}", "when compiled", "× max", "bandwidth"],
         )
+    elif sys.argv[1] == "heads":
+        rows, headers = (
+            heads(),
+            ["operator", *(f"{s[2]}×{s[3]}: {each}" for s in HEADS for each in ("faster", "× max"))],
+        )
     else:
         rows, headers = operators(), ["operator", *(f"{c}: {each}" for c in CASES for each in ("faster", "× max"))]
-    print(tabulate(list(rows), headers, "github", floatfmt=".1f"), end="\n\n")
+    table = []
+    for cells in rows:  # each is shown as it comes, in case the run is cut short
+        print(tabulate([cells], tablefmt="plain", floatfmt=".1f"), file=sys.stderr, flush=True)
+        table.append(cells)
+    print(tabulate(table, headers, "github", floatfmt=".1f"), end="\n\n")

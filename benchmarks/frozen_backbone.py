@@ -1,7 +1,8 @@
 """Five heads on a frozen ResNet-18: poolbench, beside one forward pass and two scripts.
 
 Usage: python benchmarks/frozen_backbone.py FOLDER [ROWS...]. FOLDER holds the skin images, in folders named for their
-classes; 3,000 are taken, at 224 pixels. Run nothing else on the machine meanwhile.
+classes; 3,000 are taken, at 224 pixels. With `noise` for FOLDER, the images and torchvision's weights are random, which
+takes the same time and needs no download. `--device cuda` times a GPU. Run nothing else on the machine meanwhile.
 """
 
 import argparse
@@ -14,19 +15,18 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import psutil
-import timm
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from tabulate import tabulate
 from torch import Tensor, nn
 
 MODEL, IMAGES, SIDE = "resnet18.a1_in1k", 3000, 224
+MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 SEEDS, EPOCHS, BATCH = 6, 10, 16
 TRAIN, VALIDATION, TEST = 2160, 240, 600
 """poolbench's default split of the images."""
@@ -36,7 +36,15 @@ from torch import nn
 def thin():
     return nn.Sequential(nn.Conv2d(3, 512, 32, 32), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 2))
 """
+RANDOM = {"name": "torchvision", "model": "resnet18"}
 ROWS = ["study", "scripts", "memory"]
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("folder", type=Path)
+parser.add_argument("rows", nargs="*", help=f"any of {', '.join(ROWS)}; by default all")
+parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+ARGUMENTS = parser.parse_args()
+DEVICE, IS_NOISE = ARGUMENTS.device, Path("noise") == ARGUMENTS.folder
 
 
 class Head(nn.Module):
@@ -60,6 +68,8 @@ class Head(nn.Module):
 
 
 def read_images(folder: Path) -> tuple[Tensor, Tensor]:
+    if IS_NOISE:
+        return torch.randint(256, (IMAGES, SIDE, SIDE, 3), dtype=torch.uint8), torch.arange(IMAGES) % 2
     files = sorted(folder.rglob("*.jpg"))
     files = [files[index] for index in np.random.default_rng(0).permutation(len(files))[:IMAGES]]
     if len(files) < IMAGES:
@@ -70,19 +80,26 @@ def read_images(folder: Path) -> tuple[Tensor, Tensor]:
 
 def plain_backbone() -> Callable[[Tensor], Tensor]:
     """From uint8 images to their last maps, in ordinary PyTorch on all cores."""
-    model: Any = timm.create_model(MODEL, pretrained=True).eval()
-    mean, std = (torch.tensor(model.pretrained_cfg[name])[:, None, None] for name in ("mean", "std"))
-    return torch.no_grad()(lambda x: model.forward_features((x.permute(0, 3, 1, 2).contiguous() / 255 - mean) / std))
+    if IS_NOISE:
+        model = nn.Sequential(*list(import_module("torchvision.models").resnet18().children())[:-2])
+    else:
+        timm_model = import_module("timm").create_model(MODEL, pretrained=True, num_classes=0, global_pool="")
+        model = nn.Sequential(timm_model)
+    model.eval().to(DEVICE)
+    mean, std = (torch.tensor(each, device=DEVICE)[:, None, None] for each in (MEAN, DEVIATION))
+    return torch.no_grad()(lambda x: model((x.to(DEVICE).permute(0, 3, 1, 2).contiguous() / 255 - mean) / std))
 
 
 def seconds_of(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
     return time.perf_counter() - start
 
 
 def one_epoch_of_heads(features: Tensor, labels: Tensor) -> None:
-    for head in map(Head, ["gem", "max", "avg", "avg-topk", "t-max-avg"]):
+    for head in (Head(name).to(DEVICE) for name in ("gem", "max", "avg", "avg-topk", "t-max-avg")):
         optimizer = torch.optim.Adam(head.parameters())
         for chosen in torch.randperm(TRAIN).split(BATCH):
             optimizer.zero_grad()
@@ -96,14 +113,15 @@ def run_poolbench(**changes: object) -> tuple[float, float, float]:
     """As a whole process: its seconds, the mean accuracy, and the most bytes that a worker had resident."""
     recipe = {
         "dataset": {"name": "npz", "path": "images.npz"},
-        "architecture": {"name": "timm", "model": MODEL, "pretrained": True, "freeze": True},
+        "architecture": {"freeze": True}
+        | (RANDOM if IS_NOISE else {"name": "timm", "model": MODEL, "pretrained": True}),
         "pool": {"sites": "head"},
         "operators": ["gem"],
         "seeds": SEEDS,
         "training": {"epochs": EPOCHS, "batch_size": BATCH},
     }
     Path("study.yaml").write_text(json.dumps(recipe | changes), encoding="utf-8")
-    words = [sys.executable, "-m", "poolbench", "run", "study.yaml", "--out", "out", "--device", "cpu"]
+    words = [sys.executable, "-m", "poolbench", "run", "study.yaml", "--out", "out", "--device", DEVICE]
     start, resident = time.perf_counter(), 0
     process = psutil.Popen(words, env=os.environ | {"POOLBENCH_CACHE": "cache"}, stdout=sys.stderr)
     while process.poll() is None:
@@ -121,20 +139,23 @@ def time_studies(images: Tensor, labels: Tensor, rows: list[str]) -> None:
     backbone, maps = plain_backbone(), list[Tensor]()
     backbone(images[:BATCH])
     one_pass = seconds_of(lambda: maps.extend(map(backbone, images.split(BATCH))))
-    times = {"one plain forward pass": one_pass}
+
+    def show(name: str, seconds: float) -> None:
+        print(f"{name}: {seconds:.1f} s, {seconds / one_pass:.2f} passes", flush=True)
+
+    show("One plain forward pass", one_pass)
     if "study" in rows:
         np.savez("images.npz", x_train=images.numpy(), y_train=labels.numpy())
-        times["poolbench, five heads (target 1.3)"], accuracy, resident = run_poolbench()
-        times["poolbench, a further head (target 0.33)"], _, _ = run_poolbench(operators=["gem", "lse"])
+        seconds, accuracy, resident = run_poolbench()
+        show("poolbench, five heads (target 1.3 on a CPU)", seconds)
+        show("poolbench, a further head (target 0.33 on a CPU)", run_poolbench(operators=["gem", "lse"])[0])
         print(f"The five heads score {accuracy:.1%} on average. A worker had up to {resident / 1e9:.2f} GB resident.")
     if "scripts" in rows:  # one epoch of one seed is timed, and scaled up
-        features = torch.cat(maps)
+        features, labels = torch.cat(maps), labels.to(DEVICE)
         one_epoch_of_heads(features, labels)
         heads = SEEDS * EPOCHS * seconds_of(lambda: one_epoch_of_heads(features, labels))
-        times["a script that caches features"] = one_pass + heads
-        times["a script that does not"] = 5 * SEEDS * (EPOCHS * (TRAIN + VALIDATION) + TEST) / IMAGES * one_pass + heads
-    table = [[name, f"{seconds:.1f}", f"{seconds / one_pass:.2f}"] for name, seconds in times.items()]
-    print(tabulate(table, ["", "seconds", "passes"], "github", disable_numparse=True))
+        show("A script that caches features", one_pass + heads)
+        show("A script that does not", 5 * SEEDS * (EPOCHS * (TRAIN + VALIDATION) + TEST) / IMAGES * one_pass + heads)
 
 
 def measure_memory(images: Tensor, labels: Tensor) -> None:
@@ -151,14 +172,10 @@ def measure_memory(images: Tensor, labels: Tensor) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("rows", nargs="*", help=f"any of {', '.join(ROWS)}; by default all")
-    arguments = parser.parse_args()
-    wanted = arguments.rows or ROWS
+    wanted = ARGUMENTS.rows or ROWS
     if unknown := set(wanted) - set(ROWS):
         parser.error(f"no row {', '.join(unknown)}")
-    data = read_images(arguments.folder)
+    data = read_images(ARGUMENTS.folder)
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         if wanted != ["memory"]:

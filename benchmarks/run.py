@@ -19,7 +19,7 @@ from poolbench.training.devices import hardware
 from poolbench.workers.process import ENVIRONMENT
 
 STUDIES = CPU_STUDIES | GPU_STUDIES
-ALONE = ["top-k", "operators"]
+ALONE = ["top-k", "heads", "operators"]
 HEADERS = ["study", *(f"{way} s" for way in WAYS), "over tuned", "over usual", "matrix rate", "accuracy %"]
 
 

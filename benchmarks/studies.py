@@ -21,7 +21,12 @@ THRESHOLD = 0.7
 DEGREES, SHIFT = 20, 0.1
 ALPHAS = tuple(("alpha", alpha) for alpha in (0.25, 0.5, 0.65, 0.9))
 PARAMETER = {"avg-topk": "k", "t-max-avg": "k", "alpha": "alpha", "tempered": "temperature"}
-SHAPES = {"cifar10": (50_000, 32, 32, 3), "cifar10-64": (50_000, 64, 64, 3), "mnist": (60_000, 32, 32, 1), "skin": (165, 64, 64, 3),}
+SHAPES = {
+    "cifar10": (50_000, 32, 32, 3),
+    "cifar10-64": (50_000, 64, 64, 3),
+    "mnist": (60_000, 32, 32, 1),
+    "skin": (165, 64, 64, 3),
+}
 STOCK = ("vgg11", "mobilenet_v3_small")
 """Models that both sides take from torchvision."""
 
@@ -74,7 +79,9 @@ CPU_STUDIES = {
     "tiny": replace(_SMALL, images=500, epochs=2),
     "no-compiler": replace(_SMALL, operators=(*eight(k=3)[:4], ("tempered", 2.0)), images=5000, compiler=False),
     # Nothing is tuned on these.
-    "held-out-lenet5": Study("mnist", size=3, operators=eight(k=5)[:5], seeds=3, batch_size=50, images=30_000, over_tuned=3),
+    "held-out-lenet5": Study(
+        "mnist", size=3, operators=eight(k=5)[:5], seeds=3, batch_size=50, images=30_000, over_tuned=3
+    ),
     "held-out-skin-cnn": replace(_WIDE, architecture="skin-cnn", dataset="mnist", batch_size=24, images=8000),
 }
 GPU_STUDIES = {

@@ -1,8 +1,8 @@
 """The tuned script: resident data, channels_last, fused Adam, `torch.compile` and a process per core.
 
 It also has those of poolbench's tricks that a script can borrow: the allocator settings, forked processes, flushed
-denormals, tanh through sigmoid, top-K without a sort, no work on rows that are never read or on a filter's taps beside a
-1×1 map, and BatchNorm folded for evaluation. On a GPU each trial replays one CUDA graph.
+denormals, tanh through sigmoid, top-K without a sort, no work on rows that are never read or on a filter's taps beside
+a 1×1 map, and BatchNorm folded for evaluation. On a GPU each trial replays one CUDA graph.
 
 Usage: tuned.py STUDY_AS_JSON DATA.npz compiled|eager. Prints the test accuracies and the seconds in trials, as JSON.
 `timing.py` starts it with the allocator settings.

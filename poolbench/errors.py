@@ -52,3 +52,8 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
+
+
+def describe_briefly(error: BaseException) -> str:
+    """For a clause of a message: torch's errors often go on for many lines."""
+    return describe(error).partition("\n")[0]

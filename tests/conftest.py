@@ -19,7 +19,7 @@ from poolbench.architectures.timm_models import TimmModel
 from poolbench.cli import app
 from poolbench.errors import StorageError
 from poolbench.fast.convolutions import products
-from poolbench.fast.kernels import machine_code
+from poolbench.fast.kernels import launching, machine_code, routines, sorting
 from poolbench.plugin.loading.reads import listening
 from poolbench.results.report import Report
 from poolbench.training.cohort import Cohort, WorkerContext
@@ -59,12 +59,21 @@ def kernels_everywhere(monkeypatch):
 
 
 @pytest.fixture
-def without_avx512(monkeypatch):
+def registers(monkeypatch):
+    """Has kernels written as for a CPU with registers of so many bytes. LLVM fits them to the one that is here."""
     target, features = machine_code._host()
-    fewer = type(features)({name: on and "512" not in name for name, on in features.items()})
-    monkeypatch.setattr(machine_code, "_host", lambda: (target, fewer))
-    for name in ("_plan", "_built"):  # uncached, so that no kernel crosses into or out of this test
-        monkeypatch.setattr(products, name, getattr(products, name).__wrapped__)
+    caches = launching._built, products._plan, products._built, sorting._built, routines._recorded
+
+    def registers(size):
+        claimed = type(features)({"avx": size >= 32, "avx512f": size == 64})
+        claimed.flatten = features.flatten
+        monkeypatch.setattr(machine_code, "_host", lambda: (target, claimed))
+        for each in caches:
+            each.cache_clear()
+
+    yield registers
+    for each in caches:
+        each.cache_clear()
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import traceback
 from collections.abc import Callable, Collection, Iterable
 from typing import Literal, NamedTuple, TypeVar
 
-from poolbench.errors import describe
+from poolbench.errors import describe_briefly
 
 Subject = TypeVar("Subject")
 
@@ -46,7 +46,7 @@ def run_checks(checks: Iterable[Callable[[Subject], None]], subject: Subject) ->
             if (origin := _origin(error)) not in origins:
                 origins.add(origin)
                 circumstances = "".join(f" {note}" for note in getattr(error, "__notes__", []))
-                cause = describe(error).partition("\n")[0]
+                cause = describe_briefly(error)
                 findings.append(Finding(name, "fail", f"It raised{circumstances}: {cause}"))
         if findings[0].status == "fail":
             break

@@ -36,8 +36,7 @@ class BufferedModel(FastModel):
         self._operators = ParameterBuffer(operators, like)
         self._module: nn.Module
         if STACKING in paths:
-            own_layers_for = training.batch_size if CONVOLUTIONS in paths else None
-            self._module = Stack(models, self._layers, KERNELS in paths, own_layers_for)
+            self._module = Stack(models, self._layers, KERNELS in paths, CONVOLUTIONS in paths, training.batch_size)
         else:
             self._module = _AsWritten(*models)
             if KERNELS in paths:
@@ -82,7 +81,7 @@ class BufferedModel(FastModel):
             raise PathFailure([trial.key for trial in self.trials], BUFFERED_PATHS, reason)
         pairs = zip(self._leaf_gradients, gradients, strict=True)  # our own layers write some in place
         if elsewhere := [(place, found) for place, found in pairs if place.data_ptr() != found.data_ptr()]:
-            torch._foreach_copy_(*zip(*elsewhere, strict=True))
+            torch._foreach_copy_([place for place, _ in elsewhere], [found for _, found in elsewhere])
         if self.training.l2 and self._penalised is not None and self._penalised.requires_grad:
             buffer = self._layers if id(self._penalised) in self._layers.gradient_places else self._backbone
             factor = 2 * self.training.l2.weight

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from poolbench.errors import describe
+from poolbench.errors import describe_briefly
 from poolbench.fast.audit import STRIKES, Audit
 from poolbench.fast.backbone.cutting import NOTHING_FROZEN
 from poolbench.fast.backbone.front import front_for
@@ -64,7 +64,9 @@ def examine(spec: NetworkSpec, for_gpu: bool, is_large: bool = False) -> Eligibi
         used, warmed = _snapshot(trial), _snapshot(bystander)
         _exercise(model, batches[1])
     except Exception as error:  # the real training will show whether this is more than a dislike of the trial batch
-        return Eligibility(dict.fromkeys(PATHS, f"on a trial batch of {_IMAGES} images it raised {_cause(error)}"))
+        return Eligibility(
+            dict.fromkeys(PATHS, f"on a trial batch of {_IMAGES} images it raised {describe_briefly(error)}")
+        )
     # A cache in a global fills once. Anything else that the bystander sees change is state that trials would share.
     if shared := warmed.changed_since(untouched, but_new_keys=True) or _snapshot(bystander).changed_since(warmed):
         return Eligibility(dict.fromkeys(PATHS, keeps_state(shared)), has_shared_state=True)
@@ -135,7 +137,7 @@ def _front(trial: TrialState) -> FrontInfo | str:
     except Untraceable as refusal:
         return str(refusal)
     except Exception as error:  # whatever a replay makes of users' code, that code can still run whole
-        return f"cut in two, it raised {_cause(error)}"
+        return f"cut in two, it raised {describe_briefly(error)}"
     return cut if isinstance(cut, str) else FrontInfo(cut.signature(trial.network), cut.values, cut.multiply_adds)
 
 
@@ -154,9 +156,5 @@ def _stacking_problem(trials: list[TrialState], batches: list[tuple[Tensor, Tens
     except (Untraceable, PathFailure) as refusal:
         return str(refusal)
     except Exception as error:  # whatever tracing makes of a plugin's code, that code can still train alone
-        return f"stacked, it raised {_cause(error)}"
+        return f"stacked, it raised {describe_briefly(error)}"
     return None
-
-
-def _cause(error: Exception) -> str:
-    return describe(error).partition("\n")[0]

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from poolbench.errors import CaptureError, StorageError, describe
+from poolbench.errors import CaptureError, StorageError, describe_briefly
 from poolbench.fast.audit import AuditedModel
 from poolbench.fast.backbone.feature_cache import FeatureCache
 from poolbench.fast.backbone.features import Features, NumberedBatches
@@ -29,8 +29,8 @@ from poolbench.training.trial_state import TrialState
 
 Results = dict[str, TrialResult]
 
-_HEAVY_STEP = 5e8
-"""Multiply-adds in a batch's forward pass, from which a step of ordinary PyTorch takes a tenth of a second or more."""
+_HEAVY_STEP = 5e7
+"""Multiply-adds in the forward passes of a cohort's step. Below this, auditing a whole batch costs next to nothing."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def _train(cohort: Cohort, options: SaveOptions, context: WorkerContext) -> Gene
         # The driver divides a cohort that raises, and replaces a worker whose capture failed.
         if is_plain or len(cohort.trials) > 1 or isinstance(error, CaptureError | StorageError):
             raise
-        failure = PathFailure(cohort.trials, PATHS, f"with it, training raised {describe(error).splitlines()[0]}")
+        failure = PathFailure(cohort.trials, PATHS, f"with it, training raised {describe_briefly(error)}")
 
     if options.checkpoints:  # those of the smaller cohorts go when this cohort's does
         options = replace(options, checkpoints=options.checkpoints / cohort.key)
@@ -134,15 +134,14 @@ def _make_model(cohort: Cohort, trials: list[TrialState], batches: Batches) -> C
             check_against_cpu(trial, batches)
     if not paths:
         return PlainModel(*trials)
-    # Only a batch of the recipe's size goes through a graph or compiled code.
-    is_heavy = cohort.multiply_adds / (batches.steps * cohort.setting.training.epochs) >= _HEAVY_STEP
-    may_sample = is_heavy and paths.isdisjoint({GRAPH, COMPILE})
     if paths.isdisjoint({STACKING, GRAPH, COMPILE}):
-        return AuditedModel(KernelModel(*trials), batches, may_sample)
+        return AuditedModel(KernelModel(*trials), batches)
     model = BufferedModel(trials, paths)
     if GRAPH in paths and batches.full_steps and trials[0].is_running:
         model.capture(next(batches.training(0)))
-    return AuditedModel(model, batches, may_sample)
+    is_heavy = cohort.work / (batches.steps * cohort.setting.training.epochs) >= _HEAVY_STEP
+    # Only a batch of the recipe's size goes through a graph or compiled code.
+    return AuditedModel(model, batches, may_sample=is_heavy and paths.isdisjoint({GRAPH, COMPILE}))
 
 
 def _with_reasons(result: TrialResult, cohort: Cohort) -> TrialResult:

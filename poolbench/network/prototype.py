@@ -121,7 +121,7 @@ class Prototype:
         return model
 
     def _built(self, seed: int) -> nn.Module:
-        """A trial, its twin and its checks all start from one seed, and drawing a large model's weights takes seconds."""
+        """A trial, its twin and its checks all start from one seed, and drawing many weights takes seconds."""
         if self._last_built and self._last_built[0] == seed:
             return copy.deepcopy(self._last_built[1])
         model = build_model(self._architecture, self._channels, self._outputs, seed)

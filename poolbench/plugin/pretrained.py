@@ -11,7 +11,7 @@ from pydantic import PositiveFloat, model_validator
 from safetensors.torch import load_file
 from torch import Tensor
 
-from poolbench.errors import InputError, describe
+from poolbench.errors import InputError, describe, describe_briefly
 from poolbench.files import file_digest
 from poolbench.plugin.architecture import Architecture
 
@@ -76,7 +76,7 @@ class PretrainedArchitecture(Architecture):
 
 
 def download_failure(address: str, error: Exception) -> InputError:
-    cause = describe(error).partition("\n")[0]
+    cause = describe_briefly(error)
     return InputError(
         f"cannot download the pretrained weights ({cause}). Check the connection and run again, or fetch {address}"
         " on another machine and set pretrained to that file"

@@ -173,7 +173,7 @@ class Execution(Section):
     """How the work is carried out. None of this changes a result beyond rounding."""
 
     compile: Literal["auto"] | bool = "auto"
-    """Use `torch.compile`; `auto` does where the training is long enough to repay it."""
+    """Use `torch.compile`; `auto` does on a GPU, where the training is long enough to repay it."""
     capture: bool = True
     """On a GPU, replay each training step as a CUDA graph."""
     cohort_size: int | None = Field(default=None, ge=1)

@@ -132,11 +132,7 @@ class CohortPlanner:
     def _with_paths(self, cohort: Cohort) -> Cohort:
         """Rule out the paths that the machine lacks, that the recipe switches off, or that would not pay."""
         device, execution = self.machine.device, self.plan.study.execution
-        pooled = [
-            self.preflight.network(trial).pooled_without_kernel * self._images_seen(trial)
-            for trial in cohort.trials.values()
-        ]
-        pays = execution.compile != "auto" or compilation.pays(cohort.multiply_adds, pooled, device)
+        pays = execution.compile != "auto" or compilation.pays(cohort.work, device)
         for path, is_open, reason in [
             (CONVOLUTIONS, device == "cpu", "they are for CPUs"),
             (GRAPH, capture.can_capture(device), "it needs a GPU"),

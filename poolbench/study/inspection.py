@@ -1,12 +1,9 @@
 """Builds a network once before any training, to learn its shapes, its size and the fast paths that are open to it."""
 
-import math
-
 import torch
 from pydantic import BaseModel, ConfigDict
 
 from poolbench.errors import InputError
-from poolbench.fast.compilation import sites_without_kernels
 from poolbench.fast.eligibility import FrontInfo, examine
 from poolbench.files import digest
 from poolbench.network.assembly import Network, NetworkSpec, OperatorError, SwappedSite, assemble
@@ -50,8 +47,6 @@ class NetworkInfo(BaseModel):
     """Its code keeps state in globals or classes, where other trials would see it."""
     function: str | None = None
     """Equal for operators that are known to compute the same function."""
-    pooled_without_kernel: int = 0
-    """Values of one image that go through an operator that has no kernel."""
     is_pretrained: bool = False
     is_frozen: bool = False
     """In part."""
@@ -103,7 +98,6 @@ def inspect_network(spec: NetworkSpec, context: WorkerContext, for_gpu: bool = F
         is_frozen=bool(network.frozen()),
         front=eligibility.front,
         function=_function(network),
-        pooled_without_kernel=sum(math.prod(swap.before) for swap in sites_without_kernels(network)),
     )
 
 

@@ -23,7 +23,7 @@ Call = Callable[[], object]
 BLOCKS = 5
 MOST_SPREAD = 0.1
 _MOST_BLOCKS = 60
-_PATIENCE = 3.0
+_PATIENCE = 1.5
 """Seconds of further blocks, in the hope that unsteady figures settle."""
 _GPU_HERTZ = 3e9
 """More than any GPU's clock rate."""

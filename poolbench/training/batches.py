@@ -38,7 +38,13 @@ def _images_on(data: Decoded, device: torch.device) -> Tensor:
 
 class Batches:
     def __init__(
-        self, setting: Setting, data: Decoded, seed: int, fold: int | None, device: torch.device, parts: Parts | None = None
+        self,
+        setting: Setting,
+        data: Decoded,
+        seed: int,
+        fold: int | None,
+        device: torch.device,
+        parts: Parts | None = None,
     ) -> None:
         """`parts` is the split, if it has been drawn already."""
         self._setting, self._stream, self._device = setting, (seed, fold), device

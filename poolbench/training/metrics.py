@@ -30,7 +30,9 @@ def measure(scores: Array, labels: Array) -> Measured:
         "top5": (np.argsort(-scores, kind="stable")[:, :5] == labels[:, None]).any(1),
         "loss": -scores[np.arange(len(labels)), labels],
     }
-    confusion = np.bincount(labels.astype(np.int64) * class_count + guesses, minlength=class_count**2).reshape(class_count, -1)
+    confusion = np.bincount(labels.astype(np.int64) * class_count + guesses, minlength=class_count**2).reshape(
+        class_count, -1
+    )
     curves = [_roc(labels == label, _log_odds(scores, label)) for label in range(class_count)]
     right, support, predicted = confusion.diagonal(), confusion.sum(1), confusion.sum(0)
     rates = {

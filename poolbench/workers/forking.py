@@ -77,7 +77,7 @@ class ForkServer:
                 self._stop()
                 ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
                 with theirs:
-                    self._running = subprocess.Popen([*command, "--fork"], stdin=theirs, env=environment), ours
+                    self._running = subprocess.Popen([*command, "--fork"], stdin=theirs.fileno(), env=environment), ours
             (job_reader, job_writer), *outputs = (os.pipe() for _ in range(3))
             given = [job_reader, *(writer for _, writer in outputs)]
             with suppress(OSError):  # if the original has just died, the copy shows as one that died
@@ -133,7 +133,11 @@ def serve_forks() -> None:
     os.environ[SCRATCH_VARIABLE] = os.fsdecode(scratch)
     os.dup2(stdin, 0)
     os.dup2(stdout, 1)
-    for descriptor in (*descriptors, *statuses.values(), *(each.detach() for each in (requests, wake_reader, wake_writer))):
+    for descriptor in (
+        *descriptors,
+        *statuses.values(),
+        *(each.detach() for each in (requests, wake_reader, wake_writer)),
+    ):
         os.close(descriptor)
 
 

@@ -14,7 +14,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import IO, Any
 
-from poolbench.errors import CaptureError, StorageError, describe
+from poolbench.errors import CaptureError, StorageError, describe, describe_briefly
 from poolbench.workers.forking import serve_forks
 from poolbench.workers.process import Job, JobFailure
 
@@ -70,7 +70,7 @@ def failure_of(error: Exception) -> JobFailure:
         return JobFailure("capture", str(error).partition("\n")[0])
     signs = ("out of memory", "can't allocate memory")
     if isinstance(error, MemoryError) or any(sign in str(error) for sign in signs):
-        return JobFailure("memory", f"out of memory ({describe(error).splitlines()[0]})")
+        return JobFailure("memory", f"out of memory ({describe_briefly(error)})")
     frames = traceback.extract_tb(error.__traceback__)
     frame = next(frame for frame in reversed(frames) if "torch" not in Path(frame.filename).parts or frame is frames[0])
     return JobFailure("raised", f"{describe(error)} ({Path(frame.filename).name}:{frame.lineno})")

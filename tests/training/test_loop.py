@@ -35,6 +35,16 @@ def test_metrics_are_scikit_learns(classes):
     assert np.mean(found.classes[1].roc) == pytest.approx(found.classes[1].auc, abs=0.015)
 
 
+def test_a_roc_curve_with_ties_is_scikit_learns():
+    random = np.random.default_rng(0)
+    labels = random.integers(0, 2, 200)
+    scores = log_softmax(random.integers(0, 3, (200, 2)) + np.eye(2)[labels], axis=1).round(6)
+    odds, found = scores[:, 1] - scores[:, 0], measure(scores, labels).classes[1]
+    false, true, _ = metrics.roc_curve(labels, odds)
+    assert found.auc == pytest.approx(metrics.auc(false, true))
+    assert found.roc == pytest.approx(np.interp(np.linspace(0, 1, len(found.roc)), false, true), abs=1e-4)
+
+
 def course(losses, **training):
     trial = TrialState(
         NetworkSpec(LeNet5(), Pool(), Max(), (1, 32, 32), 2), Training(monitor="loss", **training), 0, CPU

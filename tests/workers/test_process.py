@@ -4,10 +4,12 @@ import sys
 from contextlib import closing
 from functools import partial
 
+import psutil
 import pytest
 
 from poolbench import InputError
 from poolbench.workers import process
+from poolbench.workers.forking import CAN_FORK, ForkServer
 from poolbench.workers.pool import LocalPool
 from poolbench.workers.process import Job, Worker, worker_environment
 
@@ -20,6 +22,9 @@ def process_id_job(write, tmp_path, monkeypatch):
         """
         import os
         from types import SimpleNamespace
+
+        def die(context):
+            os.kill(os.getpid(), 9)
 
         def process_id(retires_worker, context):
             return SimpleNamespace(pid=os.getpid(), stdin_is_null=os.path.samestat(os.fstat(0), os.stat(os.devnull)),
@@ -43,6 +48,27 @@ def test_a_process_is_reused_unless_a_job_wants_its_own_or_a_result_retires_it(p
     assert len({first, *others}) == 4
 
 
+@pytest.mark.skipif(not CAN_FORK, reason="needs Linux")
+def test_forked_workers_tell_how_they_died_and_outlive_neither_their_pool_nor_their_original(process_id_job):
+    def result(job):
+        return pool.submit(job, lambda done: None).result()
+
+    with closing(LocalPool(["cpu"])) as pool:
+        pool.widen(1)
+        first = result(process_id_job())
+        original = psutil.Process(first.pid).parent()
+        assert first.stdin_is_null
+        assert "Killed" in result(Job(pickle.dumps([]), pickle.dumps(sys.modules["calls"].die), 60)).cause
+        second = psutil.Process(result(process_id_job()).pid)
+        assert second.parent() == original
+        original.kill()
+        original.wait(10)
+        third = psutil.Process(result(process_id_job()).pid)
+        processes = [second, third, third.parent()]
+    assert third != second
+    assert all(each.status() == psutil.STATUS_ZOMBIE for each in psutil.wait_procs(processes, timeout=1)[1])
+
+
 def test_a_worker_starts_with_a_path_in_sys_path_and_keeps_its_pipe_off_standard_input(process_id_job, tmp_path):
     sys.path.append(tmp_path)  # the fixture restores it
     worker = Worker()
@@ -52,11 +78,12 @@ def test_a_worker_starts_with_a_path_in_sys_path_and_keeps_its_pipe_off_standard
         worker.stop()
 
 
-def test_a_worker_that_hangs_while_it_starts_is_given_up(write, tmp_path, monkeypatch):
+@pytest.mark.parametrize("forks", [None, ForkServer()], ids=["started", "forked"])
+def test_a_worker_that_hangs_while_it_starts_is_given_up(forks, write, tmp_path, monkeypatch):
     write("llvmlite/__init__.py", "import time\ntime.sleep(600)")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(process, "_START_SECONDS", 1)
-    worker = Worker()
+    worker = Worker(forks)
     with pytest.raises(InputError, match="did not start within 1 s"):
         worker.run(Job(b"", bytes(2**20), 60), "cpu", lambda done: None)
     assert not worker.is_alive

@@ -41,7 +41,12 @@ class FrozenConvolutions(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
     def _convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-        if weight not in self._frozen or torch.get_num_threads() > 1 or x.dtype != weight.dtype or not products.serves(x):
+        if (
+            weight not in self._frozen
+            or torch.get_num_threads() > 1
+            or x.dtype != weight.dtype
+            or not products.serves(x)
+        ):
             return None
         taps, (_, channels, height, width) = weight.permute(0, 2, 3, 1)[None], x.shape
         arguments = (height, width, channels), tuple(taps.shape), 1, (1, 1), (height, width), bias is not None

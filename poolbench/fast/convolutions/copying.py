@@ -36,7 +36,11 @@ def _transposing(dtype: torch.dtype, block: int, has_bias: bool) -> Any:
             tensor = code.gep(tensor, [code.mul(index, stride)], source_etype=NUMBERS[dtype])
         return tensor
 
-    with loop(code, first, count) as matrix, loop(code, start, stop, block) as top, loop(code, INDEX(0), columns) as column:
+    with (
+        loop(code, first, count) as matrix,
+        loop(code, start, stop, block) as top,
+        loop(code, INDEX(0), columns) as column,
+    ):
         source = at(x, (matrix, x_step), (top, x_row), (column, INDEX(1)))
         target = at(out, (matrix, out_step), (column, out_row), (top, INDEX(1)))
         vector = ir.VectorType(NUMBERS[dtype], block)

@@ -72,7 +72,9 @@ class Dense(Convolution):
         rooms = [like.new_empty(math.prod(shape) * chunk) for shape in (self.shape, self.output)]
 
         def apply(x: Tensor, y: Tensor, kept: Tensors) -> None:
-            source, target = (room[: each.numel()].view(*each.shape[1:], -1) for room, each in zip(rooms, (x, y), strict=True))
+            source, target = (
+                room[: each.numel()].view(*each.shape[1:], -1) for room, each in zip(rooms, (x, y), strict=True)
+            )
             transpose(x.view(1, len(x), -1), source.view(1, -1, len(x)))
             inputs, outputs = (self._by_group(each.movedim(3, 0)) for each in (source, clear(target)))
             for block in self._blocks():

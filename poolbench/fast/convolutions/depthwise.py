@@ -36,7 +36,8 @@ class Depthwise(Direct):
         filters, room = self._transposed(weights[0])[0, :, :, 0], self._room_for_padding(like, chunk)
 
         def apply(x: Tensor, y: Tensor, kept: Tensors) -> None:
-            products.multiply("nhwkij,ijk->nhwk", self._windows(self._padded(x, room))[:, :, :, 0], filters, y, *weights[1:])
+            windows = self._windows(self._padded(x, room))[:, :, :, 0]
+            products.multiply("nhwkij,ijk->nhwk", windows, filters, y, weights[1] if self.has_bias else None)
 
         yield apply
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from poolbench.fast.convolutions import products, tiles
@@ -28,6 +29,7 @@ _LEAST_ROW_VALUES = 10
 """In one row of a filter. With fewer, the transforms take as long as the multiplications that they save."""
 _ROWS = (tiles.transform(5), UNCHANGED)
 _PLANES = 8
+_ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ class Direct(Convolution):
 
     def _by_trial(self, filters: Tensor) -> Tensor:
         """g×i×j×c×k filters as M×f×K."""
-        return filters.flatten(1, 3).unflatten(2, (-1, self.filters[1])).movedim(2, 1).flatten(0, 1)
+        return torch.unflatten(filters.flatten(1, 3), 2, (-1, self.filters[1])).movedim(2, 1).flatten(0, 1)
 
     def _transposed(self, weight: Tensor) -> Tensor:
         filters = self._room_for_filters(weight)
@@ -149,10 +151,12 @@ class WinogradRows(Direct):
         totals = clear(like.new_empty(self.groups, _PLANES, *gradient.shape[2:]))
         inputs, outputs = self._planes(like, chunk)
         if needs_dx:
-            filters = like.new_empty(*self.filters[:2], _PLANES, math.prod(self.filters[3:]))
+            # A filter's row is filled up to whole vectors. Nothing reads what the products make of the rest.
+            row = math.prod(self.filters[3:])
+            filters = clear(like.new_empty(*self.filters[:2], _PLANES, row + -row % _ALIGNMENT))
             for own, planes in zip(weights[0], filters, strict=True):
-                self._spread_filters(own, planes)
-            parts = like.new_empty(chunk, self._tiles * _PLANES, self.size[1], self.groups, 1, *self.filters[3:])
+                self._spread_filters(own, planes[..., :row])
+            parts = like.new_empty(self.groups, chunk, self._tiles, _PLANES, self.size[1], filters.shape[3])
             planes = like.new_empty(chunk, self._tiles, _PLANES, *self.shape[1:])
 
         def apply(x: Tensor, dy: Tensor, dx: Tensor | None, kept: Tensors, sums: Tensors) -> None:
@@ -160,11 +164,12 @@ class WinogradRows(Direct):
             tiles.spread(_as_column(dy), results.flatten(3).unsqueeze(2), _ROWS, "block")
             for each in sums:
                 tiles.add_up_rows(results[:, :, 1], each)
-            products.multiply("nhpwgcj,nhpwgk->pgjck", windows, self._by_group(results), *[totals.movedim(1, 0)] * 2)
+            total = totals.movedim(1, 0)
+            products.multiply("nhpwgcj,nhpwgk->pgjck", windows, self._by_group(results), total, total)
             if dx is not None:
-                by_plane = parts[:images].flatten(4).unflatten(1, (-1, _PLANES)).permute(2, 4, 0, 1, 3, 5)
-                products.multiply("nhpwgk,gkpf->pgnhwf", self._by_group(results), filters, by_plane)
-                _add_taps(parts[:images], self._by_group(planes[:images].flatten(1, 2)), 1, (0, self.padding[1]))
+                products.multiply("nhpwgk,gkpf->gnhpwf", self._by_group(results), filters, parts[:, :images])
+                taps = parts[:, :images, ..., :row].flatten(2, 3).movedim(0, 3).unflatten(4, (1, *self.filters[3:]))
+                _add_taps(taps, self._by_group(planes[:images].flatten(1, 2)), 1, (0, self.padding[1]))
                 tiles.overlap(planes[:images].flatten(3).unsqueeze(2), _as_column(dx), _ROWS, (self.padding[0], 0))
 
         yield apply

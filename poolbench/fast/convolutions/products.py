@@ -89,7 +89,9 @@ def _plan(
         strides[tensor] = {name: step for name, extent, step in axes if extent > 1}
     found = {name: _Axis(extent, tuple(own.get(name, 0) for own in strides)) for name, extent in extents.items()}
     *leading, columns = (found.pop(name) for name in out)
-    if columns.extent > 1 and (columns.strides[_A] > 1 or {*columns.strides[_B : len(layouts)], columns.strides[0]} != {1}):
+    if columns.extent > 1 and (
+        columns.strides[_A] > 1 or {*columns.strides[_B : len(layouts)], columns.strides[0]} != {1}
+    ):
         raise ValueError(f"the last axis of {rule} must have a stride of 1, and occur in the second factor")
     # The rows of a tile share their values of `b`, and each writes its own part of `out`.
     rows = [axis for axis in leading if axis.strides[_OUT] and not axis.strides[_B]]
@@ -190,7 +192,9 @@ class _Writer:
                 values = [value for line in lines for value in self._factors(self._at(line[_A], in_a), starts, count)]
                 carried[:2] = code.add(in_a, self.counts.step_in_a), code.add(in_b, self.counts.step_in_b)
                 for cell, factors in enumerate(zip(values, itertools.cycle(row))):
-                    carried[2 + cell] = code.fadd(sums[cell], code.fmul(*factors, flags=["contract"]), flags=["contract"])
+                    carried[2 + cell] = code.fadd(
+                        sums[cell], code.fmul(*factors, flags=["contract"]), flags=["contract"]
+                    )
             totals[:] = carried[2:]
         for total, (line, at) in zip(totals, cells, strict=True):
             code.store(self._lanes(total, range(count)), self._at(line[_OUT], column, at), align=1)

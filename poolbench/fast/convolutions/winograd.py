@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from poolbench.fast.convolutions import products, tiles
@@ -38,11 +39,13 @@ class _Planes:
 
     def matrices(self, images: int) -> Tensor:
         """36 × groups × tiles × channels."""
-        return self.values[:, : images * math.prod(self._grid), : self._width].unflatten(2, (self._groups, -1)).movedim(2, 1)
+        return torch.unflatten(self._rows(images), 2, (self._groups, -1)).movedim(2, 1)
 
     def by_image(self, images: int) -> Tensor:
-        rows = self.values[:, : images * math.prod(self._grid), : self._width]
-        return rows.unflatten(1, (images, *self._grid)).movedim(0, 3)
+        return torch.unflatten(self._rows(images), 1, (images, *self._grid)).movedim(0, 3)
+
+    def _rows(self, images: int) -> Tensor:
+        return self.values[:, : images * math.prod(self._grid), : self._width]
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Neighbouring layers computed together on one CPU core, a few images at a time, so that their maps stay in the cache."""
+"""Neighbouring layers computed together on one CPU core, a few images at a time, so that maps stay in the cache."""

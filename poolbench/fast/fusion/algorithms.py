@@ -16,7 +16,7 @@ ALGORITHMS: tuple[type[Convolution], ...] = (Dense, Winograd, WinogradRows, Dire
 
 
 def choose(layer: Conv | Linear, shape: Shape, size: Shape, images: int) -> Convolution | None:
-    """For maps of H×W×C, of whose result `size` is read. None if torch's layer is best for batches of so many images."""
+    """For maps of H×W×C, of whose result `size` is read. None if torch's layer is best for such a batch."""
     stride, padding, kinds = 1, (0, 0), ALGORITHMS
     if isinstance(layer, Conv):
         (top, bottom), (left, right) = layer.margins

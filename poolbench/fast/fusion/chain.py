@@ -29,7 +29,7 @@ class Chain:
         self.shapes = [shape, *(stage.output for stage in stages)]
         """Map i lies before stage i."""
         read = {place + (stage.reads == "output") for place, stage in enumerate(stages) if stage.reads}
-        self.whole = (read - {1} if _starts_cheaply(self.stages) else read) | {len(stages)}
+        self.whole = (read - {1} if _starts_cheaply(self.stages) else read) | ({len(stages)} if with_moments else set())
         """The maps that last until the backward pass."""
 
     def __call__(self, x: Tensor, weights: Groups) -> tuple[Tensor, Tensor | None]:
@@ -51,6 +51,8 @@ class Chain:
         kept = [[x.new_empty(images, *shape) for shape in stage.kept(trains)] for stage in self.stages]
         sums = [x.new_empty(images, *moments.sums_shape(self.shapes[-1]))] if self.with_moments else []
         routines.run(_forward, [sums, maps, *weights, *kept], self.stages)
+        if len(self.stages) not in self.whole:  # the next layer may then change the result in place
+            maps[-1] = x.new_empty(0, *self.shapes[-1])
         return y, moments.from_sums(sums[0], self.shapes[-1]) if sums else None, [maps, *weights, *kept]
 
     def backward(self, saved: Groups, dy: Tensor, table: Sequence[Tensor], needs_dx: bool) -> list[Tensor | None]:
@@ -61,7 +63,9 @@ class Chain:
         sums = [[dy.new_empty(images, *shape) for shape in stage.sums()] for stage in self.stages]
         gradients = [
             [self._places[number] if number in self._places else dy.new_empty(weight.shape) for weight in filters]
-            for number, filters in enumerate(own[: len(own) - len(terms)] for own, terms in zip(weights, sums, strict=True))
+            for number, filters in enumerate(
+                own[: len(own) - len(terms)] for own, terms in zip(weights, sums, strict=True)
+            )
         ]
         routines.run(_backward, [table, ends, *saved, *gradients, *sums], self.stages)
         found: list[Tensor | None] = [dx if needs_dx else None]

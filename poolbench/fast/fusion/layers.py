@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -107,7 +107,10 @@ def _needed_shapes(layers: Sequence[Layer], shape: Shape) -> list[Shape]:
 
 
 class _Planner:
-    """A chain holds one convolution, whose chunks it takes, or any number of dense layers. It ends where BatchNorm needs the whole batch."""
+    """A chain holds one convolution, whose chunks it takes, or any number of dense layers.
+
+    It also ends where BatchNorm needs the whole batch.
+    """
 
     def __init__(self, x: Tensor, batch_size: int, repeated: Collection[nn.Module]) -> None:
         self.steps: list[Layer | _Chained] = []
@@ -124,7 +127,7 @@ class _Planner:
         elif isinstance(module, BatchNorm):
             is_staged = self._add_batch_norm(module)
         elif isinstance(module, StackedSite):
-            is_staged = self._add_site(module, layer.activation)
+            is_staged = self._add_site(module, cast(Activation | None, layer.activation))
         else:
             is_staged = self._add_activation(layer.activation)
         if not is_staged:

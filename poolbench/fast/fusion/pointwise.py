@@ -29,7 +29,11 @@ _LONGEST_LINE = 64
 def lines(shape: Shape) -> tuple[int, int]:
     """A map's positions as so many lines of one length."""
     height, width, _ = shape
-    rows = max(count for count in range(1, height + 1) if height % count == 0 and (count == 1 or count * width <= _LONGEST_LINE))
+    rows = max(
+        count
+        for count in range(1, height + 1)
+        if height % count == 0 and (count == 1 or count * width <= _LONGEST_LINE)
+    )
     return height // rows, rows * width
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from poolbench.errors import describe
+from poolbench.errors import describe_briefly
 from poolbench.fast.kernels.maps import Index, Layout, Map, Program
 
 _TYPES = (torch.float32, torch.float64, torch.bfloat16)
@@ -30,7 +30,7 @@ def kernel_errors() -> Iterator[None]:
     except (MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        raise KernelError(describe(error).splitlines()[0]) from error
+        raise KernelError(describe_briefly(error)) from error
 
 
 @cache

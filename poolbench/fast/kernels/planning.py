@@ -10,7 +10,7 @@ from typing import TypeGuard
 import torch
 from torch import Tensor, nn
 
-from poolbench.errors import describe
+from poolbench.errors import describe_briefly
 from poolbench.fast.effects import Untraceable, hook_in, keeps_state, watching_calls
 from poolbench.fast.kernels import sorting
 from poolbench.fast.kernels.formulas import Activation, find_formula, weight_table
@@ -55,13 +55,15 @@ def kernel_weights(module: WindowPool, x: Tensor) -> Tensor:
     return weight_table(module.weights_for(x), x).to(torch.promote_types(x.dtype, torch.float32))
 
 
-def unsuited_map(x: Tensor) -> str | None:
+def unsuited_map(x: Tensor, images: int = 0) -> str | None:
+    """A batch of fewer than `images` counts as one of that many."""
     if not (serves(x) and x.dim() == 4):
         return "kernels do not run on this device, or in this precision"
-    return "the maps are too small to repay a kernel" if x.numel() < _WORTH_A_KERNEL else None
+    is_small = max(len(x), images) * x.shape[1:].numel() < _WORTH_A_KERNEL
+    return "the maps are too small to repay a kernel" if is_small else None
 
 
-def plan_kernel(module: nn.Module, x: Tensor, activation: Activation | None) -> KernelPlan | str:
+def plan_kernel(module: nn.Module, x: Tensor, activation: Activation | None, images: int = 0) -> KernelPlan | str:
     """How kernels pool `activation(x)` as the module does in its present mode, or why they do not."""
     if isinstance(module, RankPools) and not activation and module.is_max_or_avg(x) and _is_as_fast_in_torch(module, x):
         return "torch's own max and avg pooling are as fast"
@@ -69,7 +71,7 @@ def plan_kernel(module: nn.Module, x: Tensor, activation: Activation | None) -> 
         return IS_RANDOM
     if not is_window_reduction(module):
         return NOT_A_WINDOW_REDUCTION
-    return unsuited_map(x) or _plan_in_a_thread(module, x, activation)
+    return unsuited_map(x, images) or _plan_in_a_thread(module, x, activation)
 
 
 def has_kernel(module: nn.Module, x: Tensor) -> bool:
@@ -110,7 +112,7 @@ def _plan_in_a_thread(module: WindowPool, x: Tensor, activation: Activation | No
     except Untraceable as refusal:
         return str(refusal)
     except Exception as error:  # whatever a plugin's code makes of the trace, its real call decides
-        return f"traced, it raised {describe(error).splitlines()[0]}"
+        return f"traced, it raised {describe_briefly(error)}"
     finally:
         random_state.restore()
 

@@ -13,7 +13,6 @@ from poolbench.fast.kernels.sorting import RankWeights, weights_of
 from poolbench.operators.rank_pool import MixValues, RankPool, mix_ranks
 from poolbench.plugin import WindowPool, WindowRun
 
-
 _EXAMPLES = ((0, 2, 0.7, 1), (0.5, 99, math.inf, 1), (0, 3, 0.1, 3), (0.9, 1, math.inf, 1), (0, 99, math.inf, 1))
 """The `MixValues` of five channels, on which a formula is checked."""
 

@@ -30,7 +30,7 @@ _ALIGNMENT = 64
 class _Recording:
     """Each call is a row of pairs, a slot and an offset, which stand for that slot's address plus the offset.
 
-    The pairs are the kernel, its count of images, and its arguments. Slot 0 has the address 0, and so gives plain numbers.
+    The pairs are the kernel, its count of images, and its arguments. Slot 0 has the address 0, for plain numbers.
     """
 
     def __init__(self, given: Sequence[Tensor]) -> None:

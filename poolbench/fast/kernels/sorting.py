@@ -209,4 +209,6 @@ class _Writer:
 
     def _splat(self, value: Any) -> Any:
         kind = ir.VectorType(value.type, self.lanes)
-        return self.code.shuffle_vector(self.code.insert_element(kind(None), value, INDEX(0)), kind(None), self.words(None))
+        return self.code.shuffle_vector(
+            self.code.insert_element(kind(None), value, INDEX(0)), kind(None), self.words(None)
+        )

@@ -16,7 +16,12 @@ class Conv(Affine):
     def __init__(self, layers: Sequence[nn.Conv2d], buffer: ParameterBuffer, shared_input: bool) -> None:
         super().__init__(layers, buffer)
         layer = layers[0]
-        self.taps, self.stride, self.padding, self.dilation = layer.kernel_size, layer.stride, layer.padding, layer.dilation
+        self.taps, self.stride, self.padding, self.dilation = (
+            layer.kernel_size,
+            layer.stride,
+            layer.padding,
+            layer.dilation,
+        )
         self.own_groups, self.groups = layer.groups, 1 if shared_input else len(layers) * layer.groups
         left, right, top, bottom = layer._reversed_padding_repeated_twice  # which also covers "same" and "valid"
         self.margins = (top, bottom), (left, right)

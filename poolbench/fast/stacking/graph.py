@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from poolbench.errors import describe
+from poolbench.errors import describe_briefly
 from poolbench.fast.effects import DispatchWatcher, Untraceable, watching_calls
 from poolbench.fast.fusion.layers import FusedLayers
 from poolbench.fast.fusion.runs import fuse_runs
@@ -69,7 +69,7 @@ def _trace(model: nn.Module, training: bool) -> fx.Graph:
     except Exception as error:
         if any(sign in str(error) for sign in _SIGNS_OF_READING):
             raise Untraceable("its forward needs a tensor's values or size in Python, which a trace lacks") from error
-        raise Untraceable(f"torch.fx cannot trace it ({describe(error).splitlines()[0]})") from error
+        raise Untraceable(f"torch.fx cannot trace it ({describe_briefly(error)})") from error
     if RandomState.now() != random_state:
         raise Untraceable("its forward makes random choices that a trace would fix")
     if effects:
@@ -80,14 +80,16 @@ def _trace(model: nn.Module, training: bool) -> fx.Graph:
 class Stack(nn.Module):
     """Takes N×C×H×W images to M×N×K logits. Raises if the architecture cannot be stacked.
 
-    `kernels` says whether it may use pooling kernels. With `own_layers_for`, it may use our own convolutions, BatchNorm
-    and dense layers, and chooses them for batches of that many images.
+    `kernels` and `own_layers` say whether it may use pooling kernels, and our own convolutions, BatchNorm and dense
+    layers. They are chosen for batches of `batch_size` images.
     """
 
-    def __init__(self, models: Sequence[nn.Module], buffer: ParameterBuffer, kernels: bool, own_layers_for: int | None) -> None:
+    def __init__(
+        self, models: Sequence[nn.Module], buffer: ParameterBuffer, kernels: bool, own_layers: bool, batch_size: int
+    ) -> None:
         super().__init__()
-        self._models, self._buffer, self._kernels = tuple(models), buffer, kernels
-        self._own_layers_for = own_layers_for
+        self._models, self._buffer, self._kernels, self._own_layers = tuple(models), buffer, kernels, own_layers
+        self._batch_size = batch_size
         self._layers: dict[tuple[str, bool], nn.Module] = {}
         """By name, and for a site also by mode, since its kernels are."""
         self._shares_input: dict[str, bool] = {}
@@ -134,8 +136,8 @@ class Stack(nn.Module):
                 modules[node.target] = replacement
             elif replacement:
                 node.op, node.target = "call_function", replacement
-        if self._own_layers_for:
-            fuse_runs(graph, modules, self._own_layers_for)
+        if self._own_layers:
+            fuse_runs(graph, modules, self._batch_size)
         return fx.GraphModule(modules, graph)
 
     def _refuse_shared_changes(self, graph: fx.Graph) -> None:
@@ -191,7 +193,7 @@ class Stack(nn.Module):
         """`kind` is the layers' class, if they do no more than that class does."""
         layer = layers[0]
         if _is_plain_site(layer):
-            return StackedSite([site.operator for site in layers], self._kernels)
+            return StackedSite([site.operator for site in layers], self._kernels, self._batch_size)
         if kind is nn.Conv2d:
             return Conv(layers, self._buffer, shared_input)
         if kind is nn.Linear:

@@ -38,9 +38,10 @@ _Tables = Callable[[], list[Tensor]]
 class StackedSite(nn.Module):
     """Applies each trial's operator to that trial's channels. Neighbouring `RankPool`s become one module."""
 
-    def __init__(self, operators: Sequence[nn.Module], kernels: bool = True) -> None:
+    def __init__(self, operators: Sequence[nn.Module], kernels: bool = True, batch_size: int = 0) -> None:
+        """A batch smaller than `batch_size` takes kernels if a whole one would."""
         super().__init__()
-        self._kernels, self.operators = kernels, nn.ModuleList()
+        self._kernels, self._batch_size, self.operators = kernels, batch_size, nn.ModuleList()
         self._counts: list[int] = []
         """How many trials each of `operators` serves."""
         for geometry, run in itertools.groupby(operators, lambda each: type(each) is RankPool and each.geometry):
@@ -54,6 +55,7 @@ class StackedSite(nn.Module):
         self.is_empty = all(type(operator) is nn.Identity for operator in operators)
         self.refusals: list[str | None] = ["the site does not pool"] * len(operators)
         """For each trial: None once a kernel has pooled for it in training, or else why none has."""
+        self._compiled = _as_written
         self._groups: dict[tuple[object, ...], list[_Group]] = {}
 
     @property
@@ -87,8 +89,18 @@ class StackedSite(nn.Module):
                 pooled.append(pool(part, group.plan, group.tables(part.detach())))
             else:
                 with _drawing_nothing() if self._is_watched(group.operators[0], x) else nullcontext():
-                    pooled.append(_as_written(group.operators[0], part, activation))
+                    pooled.append(self._runner(group.operators[0], x)(group.operators[0], part, activation))
         return join(pooled)
+
+    def compile_own_code(self, compiler: Callable[[Any], Any]) -> None:
+        self._compiled = compiler(_as_written)
+
+    def _runner(self, operator: nn.Module, x: Tensor) -> Callable[[nn.Module, Tensor, Activation | None], Tensor]:
+        """A short last batch is not worth a compilation, and nor is evaluation. Random operators keep their streams."""
+        is_usual = (
+            torch.is_grad_enabled() and len(x) == self._batch_size and type(operator) not in (RankPools, OwnStream)
+        )
+        return self._compiled if is_usual else _as_written
 
     def _groups_for(self, x: Tensor, activation: Activation | None) -> list[_Group]:
         if torch.compiler.is_compiling():
@@ -106,7 +118,7 @@ class StackedSite(nn.Module):
         groups, first_trial = list[_Group](), 0
         for operator, count in zip(self.operators, self._counts, strict=True):
             width = count * x.shape[1] // sum(self._counts)
-            found = plan_kernel(operator, x[:, :width], activation) if kernels else None
+            found = plan_kernel(operator, x[:, :width], activation, self._batch_size) if kernels else None
             plan = found if isinstance(found, KernelPlan) else None
             if kernels and torch.is_grad_enabled() and self.refusals[first_trial] is not None:
                 self.refusals[first_trial : first_trial + count] = [None if plan else str(found)] * count

@@ -19,7 +19,8 @@ def test_a_transpose_is_exact_and_writes_nothing_else(shape, dtype):
 def test_clearing_keeps_to_its_rows():
     around = torch.ones(5, 9)
     clear(around[1:4, 2:7])
-    assert around.sum() == 45 - 15 and not around[1:4, 2:7].any()
+    assert around.sum() == 45 - 15
+    assert not around[1:4, 2:7].any()
 
 
 def test_tensors_that_do_not_fit_are_refused():

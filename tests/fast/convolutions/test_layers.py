@@ -49,7 +49,9 @@ def assert_like_torch(kind, x_shape, filters, stride, padding, dtype, tolerance,
         (Dense, (400, 1100, 1, 1), (2, 130, 1, 1, 550), (0, 0)),
     ],
 )
-def test_layers_of_real_sizes_in_several_chunks_are_as_precise_as_promised(kind, x_shape, filters, padding, dtype, tolerance):
+def test_layers_of_real_sizes_in_several_chunks_are_as_precise_as_promised(
+    kind, x_shape, filters, padding, dtype, tolerance
+):
     assert_like_torch(kind, x_shape, filters, 1, padding, dtype, tolerance)
 
 

@@ -19,11 +19,10 @@ def guarded(shape, dtype):
     return view.copy_(torch.randint(-3, 4, shape)), around
 
 
-@pytest.mark.parametrize("narrow", [False, True], ids=["host", "without-avx512"])
+@pytest.mark.parametrize("size", [16, 32, 64])
 @pytest.mark.parametrize("rule", RULES)
-def test_any_shape_gives_einsum_and_writes_nothing_else(rule, narrow, request):
-    if narrow:
-        request.getfixturevalue("without_avx512")
+def test_any_shape_gives_einsum_and_writes_nothing_else(rule, size, registers):
+    registers(size)
     source, names = random.Random(rule), rule.replace("->", ",").split(",")
     torch.manual_seed(0)
     for columns in (1, 3, 16, 17, 50, 64, 65, 150):

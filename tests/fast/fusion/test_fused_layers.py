@@ -36,10 +36,11 @@ OPERATORS = [("t-max-avg", {}), ("alpha", {"learnable": True, "per": "channel"})
 class Twice(nn.Module):
     def __init__(self):
         super().__init__()
-        self.conv = nn.Conv2d(9, 9, 3, padding=1)
+        self.conv, self.relu = nn.Conv2d(9, 9, 3, padding=1), nn.ReLU()
 
     def forward(self, x):
-        return self.conv(self.conv(x).tanh())
+        first, second = self.conv(x), self.conv(x.tanh())
+        return self.relu(first) + second  # a ReLU that may work in place, but does not come next
 
 
 def network(words, operator, x):
@@ -77,7 +78,10 @@ def test_outputs_gradients_and_statistics_are_torchs(words, trials, monkeypatch)
     models = copy.deepcopy(plain)
     of_layers = [[weight for name, weight in each.named_parameters() if "operator" not in name] for each in models]
     buffer = ParameterBuffer(of_layers, x, channels_last=True)
-    stack, dy = Stack(models, buffer, kernels=True, own_layers_for=5), torch.randn(trials, 5, 7, dtype=torch.float64)
+    stack, dy = (
+        Stack(models, buffer, kernels=True, own_layers=True, batch_size=5),
+        torch.randn(trials, 5, 7, dtype=torch.float64),
+    )
     for training in (True, False):
         for each in (stack, *models, *plain):
             each.train(training)

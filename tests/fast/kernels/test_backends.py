@@ -19,13 +19,13 @@ POOLS = [
 ]
 
 
-@pytest.fixture(params=["llvm", "llvm-without-avx512", "triton-interpreter", "cuda"])
+@pytest.fixture(params=["llvm-32", "llvm-64", "triton-interpreter", "cuda"])
 def device(request, monkeypatch):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     launching._built.cache_clear()
-    if request.param == "llvm-without-avx512":
-        request.getfixturevalue("without_avx512")
+    if request.param.startswith("llvm"):
+        request.getfixturevalue("registers")(int(request.param[-2:]))
     if request.param == "triton-interpreter":
         gpu = pytest.importorskip("poolbench.fast.kernels.gpu", exc_type=ImportError)
         from triton.runtime.interpreter import InterpretedFunction

@@ -10,8 +10,8 @@ from poolbench.architectures.resnet import ResNet18
 from poolbench.architectures.speedrun import SpeedrunCnn
 from poolbench.fast import compilation
 from poolbench.fast.buffered_model import BufferedModel
-from poolbench.fast.convolutions import winograd
 from poolbench.fast.eligibility import examine
+from poolbench.fast.fusion import algorithms
 from poolbench.network.assembly import NetworkSpec
 from poolbench.operators.alpha import Alpha
 from poolbench.operators.attention import Universal
@@ -56,14 +56,14 @@ def specs(architecture, operators, side=9):
     return [NetworkSpec(architecture, Pool(), operator, (3, side, side), 5) for operator in operators]
 
 
-def stack_of(specs, device="cpu", compile=False):
+def stack_of(specs, device="cpu", compile=False, own_layers=True):
     """The stacked model, and a second copy of each of its networks. Each has a seed of its own."""
     optimizer = "rmsprop" if device == "meta" else "sgd"
     training = Training(optimizer=optimizer, learning_rate=0.01, batch_size=6, precision="float64")
     stacked, plain = (
         [TrialState(each, training, seed, torch.device(device)) for seed, each in enumerate(specs)] for _ in range(2)
     )
-    model = BufferedModel(stacked, ["stacking", "kernels", "convolutions", *["compile"] * compile])
+    model = BufferedModel(stacked, ["stacking", "kernels", *["convolutions"] * own_layers, *["compile"] * compile])
     model.start_epoch(0)
     return model, [trial.network.model for trial in plain]
 
@@ -90,10 +90,10 @@ def test_a_stack_computes_and_differentiates_each_trial_as_its_own_module_does(a
 @pytest.mark.usefixtures("kernels_everywhere")
 def test_rows_that_no_window_reads_are_not_computed(monkeypatch):
     stack, models = stack_of(specs(SimpleCnn(), [Alpha(), SoftPool()], side=32))
-    sizes, convolve, images = [], winograd.convolve, torch.rand(6, 3, 32, 32).double()
-    monkeypatch.setattr(winograd, "convolve", lambda *given: sizes.append(given[-1]) or convolve(*given))
+    sizes, choose, images = [], algorithms.choose, torch.rand(6, 3, 32, 32).double()
+    monkeypatch.setattr(algorithms, "choose", lambda *given: sizes.append(given[2][:2]) or choose(*given))
     stack.step(images, batch()[1])
-    assert sizes == [[12, 12]] * 2 + [[4, 4]] * 2
+    assert sizes[:3] == [(28, 28), (12, 12), (4, 4)]
     for trial, model in zip(stack.trials, models, strict=True):
         (-(model(images).log_softmax(1) * batch()[1]).sum() / 6).backward()
         expected = [w - 0.01 * w.grad for w in model.parameters()]
@@ -150,9 +150,16 @@ def test_a_step_never_reads_a_value_from_the_device():
 
 @pytest.mark.skipif(not compilation.can_compile("cpu"), reason="needs a C++ compiler")
 @pytest.mark.usefixtures("kernels_everywhere")
-def test_compiling_changes_nothing_beyond_rounding():
+@pytest.mark.parametrize("own_layers", [True, False], ids=["the operators alone", "the whole network"])
+def test_compiling_changes_nothing_beyond_rounding(own_layers, monkeypatch):
+    if not own_layers:  # as on a GPU; building C++ for a whole network would take a minute
+        whole = torch.compile
+        monkeypatch.setattr(torch, "compile", lambda model, **_: whole(model, backend="aot_eager"))
+
     def steps(compile):
-        stack, _ = stack_of(specs(WITH_DROPOUT, [AvgTopK(), SoftPool(), Universal()]), compile=compile)
+        stack, _ = stack_of(
+            specs(WITH_DROPOUT, [AvgTopK(), SoftPool(), Universal()]), compile=compile, own_layers=own_layers
+        )
         torch.manual_seed(0)
         return [stack.step(*batch()) for _ in range(3)]
 
@@ -162,11 +169,14 @@ def test_compiling_changes_nothing_beyond_rounding():
     assert counters["stats"]["unique_graphs"] > 0
 
 
-def test_only_long_trainings_that_pool_with_their_own_code_compile_on_a_cpu():
-    lenet, wide, pooled, epoch = 650_000, 150_000_000, 6304, 45_000
-    cases = [(lenet, pooled, 50), (lenet, pooled, 3), (lenet, 0, 50), (wide, 115_000, 50)]
-    decisions = [compilation.pays(size * n * epoch, [0, values * n * epoch], "cpu") for size, values, n in cases]
-    assert decisions == [True, False, False, False]
+def test_by_default_only_long_trainings_on_a_gpu_compile():
+    cases = [(1e16, "cuda"), (1e13, "cuda"), (1e16, "cpu")]
+    assert [compilation.pays(*case) for case in cases] == [True, False, False]
+
+
+def test_a_network_too_large_to_share_a_cohort_is_still_told_why_it_does_not_stack():
+    (spec,) = specs(branching(lambda module, x: x if x.sum() > 0 else -x), [Max()])
+    assert "values or size in Python" in examine(spec, for_gpu=False, is_large=True).ruled_out["stacking"]
 
 
 def test_without_a_compiler_a_study_still_runs(run, recipe, trained, monkeypatch):
