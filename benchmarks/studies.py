@@ -157,7 +157,7 @@ _READERS: dict[str, Callable[[Path], Arrays]] = {
 
 def recipe(study: Study, data: Path) -> dict[str, Any]:
     entries = [{"name": name, **({PARAMETER[name]: v} if name in PARAMETER else {})} for name, v in study.operators]
-    module = {"name": "module", "source": f"{Path(__file__).with_name('mix_pool.py')}:MixPool"}
+    module: dict[str, object] = {"name": "module", "source": f"{Path(__file__).with_name('mix_pool.py')}:MixPool"}
     entries, is_stock = [module if each["name"] == "module" else each for each in entries], study.architecture in STOCK
     sites = {"resnet18": {"sites": "stem"}, "skin-cnn": {"size": study.size, "sites": ["pool1", "pool2", "pool3"]}}
     sites |= {"vgg11": {}, "mobilenet_v3_small": {"sites": "head"}}

@@ -4,11 +4,12 @@ import torch
 from pydantic import BaseModel, ConfigDict
 
 from poolbench.errors import InputError
-from poolbench.fast.eligibility import FrontInfo, examine
+from poolbench.fast.eligibility import Eligibility, FrontInfo, examine
 from poolbench.files import digest
 from poolbench.network.assembly import Network, NetworkSpec, OperatorError, SwappedSite, assemble
 from poolbench.network.counting import count_work
 from poolbench.network.description import list_pools, remarks
+from poolbench.network.python_state import is_library
 from poolbench.network.sites import OperatorRefusal
 from poolbench.operators.rank_pool import RankPool
 from poolbench.results.report import PoolRecord
@@ -16,6 +17,8 @@ from poolbench.training.cohort import WorkerContext
 
 _MANY_WEIGHTS, _MANY_MULTIPLY_ADDS = 3e6, 5e7
 """Past either, a network all but always trains alone on a CPU."""
+
+_examined: dict[str, Eligibility] = {}
 
 
 class NetworkInfo(BaseModel):
@@ -78,7 +81,7 @@ def inspect_network(spec: NetworkSpec, context: WorkerContext, for_gpu: bool = F
     layer_weights = set(map(id, network.parameters()[0]))
     work, weights = count_work(network.model, torch.rand(2, *spec.shape)), sum(map(torch.numel, named.values()))
     is_large = not for_gpu and (weights > _MANY_WEIGHTS or work.multiply_adds > _MANY_MULTIPLY_ADDS)
-    eligibility = examine(spec, for_gpu, is_large)
+    eligibility = _eligibility(network, spec, for_gpu, is_large)
     return NetworkInfo(
         swaps=network.swaps,
         shapes=network.shapes(),
@@ -99,6 +102,18 @@ def inspect_network(spec: NetworkSpec, context: WorkerContext, for_gpu: bool = F
         front=eligibility.front,
         function=_function(network),
     )
+
+
+def _eligibility(network: Network, spec: NetworkSpec, for_gpu: bool, is_large: bool) -> Eligibility:
+    """The standard operators are one module with different numbers, so in a library's network one stands for all."""
+    is_ours = all(
+        is_library(type(each).__module__) and not each.user_code() for each in (spec.architecture, spec.operator)
+    )
+    if not (is_ours and _function(network)) or network.frozen():
+        return examine(spec, for_gpu, is_large)
+    if (key := repr((spec.architecture, spec.shape, spec.classes, network.swaps, for_gpu))) not in _examined:
+        _examined[key] = examine(spec, for_gpu, is_large)
+    return _examined[key]
 
 
 def _function(network: Network) -> str | None:

@@ -25,7 +25,10 @@ _LONGEST_PATH = 4096
 
 
 class Forked:
-    """A copy, with the part of `subprocess.Popen` that workers need. Its process ID, then its exit status, come on a pipe."""
+    """A copy, with the part of `subprocess.Popen` that workers need.
+
+    The original writes the copy's process ID, and later its exit status, to the pipe `status`.
+    """
 
     def __init__(self, server: "ForkServer", stdin: int, stdout: int, status: int) -> None:
         self.stdin: IO[bytes] = os.fdopen(stdin, "wb")

@@ -1,7 +1,7 @@
 """Convolutions that multiply the windows where they lie, with the output's channels in the vector registers.
 
-That suits inputs with few channels, for which torch's convolutions are slow. In the products' rules there are n images,
-g groups, p planes, h×w positions, i×j taps, c channels in and k out; f stands for i, j and c together.
+That suits 1×1 filters, and inputs with few channels, for which torch's convolutions are slow. In the products' rules
+there are n images, g groups, p planes, h×w positions, i×j taps, c channels in and k out; f is i, j and c together.
 """
 
 import itertools
@@ -36,7 +36,8 @@ _ALIGNMENT = 16
 class Direct(Convolution):
     def pays(self, images: int) -> bool:
         suits = self.filters[4] <= _MOST_CHANNELS or self.filters[2:4] == (1, 1)
-        return suits and images * self.multiply_adds >= _LEAST_MULTIPLY_ADDS
+        # The filters are transposed at every step, which one position would not repay.
+        return suits and self.size != (1, 1) and images * self.multiply_adds >= _LEAST_MULTIPLY_ADDS
 
     @property
     def chunk(self) -> int:

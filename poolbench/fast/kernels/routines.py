@@ -41,7 +41,7 @@ class _Recording:
         """The kernels and tables whose addresses the calls hold."""
 
     def add(self, kernel: Any, count: int, arguments: Sequence[Argument]) -> None:
-        pairs = [(0, ctypes.cast(kernel, ctypes.c_void_p).value), (0, count)]
+        pairs: list[tuple[int, object]] = [(0, ctypes.cast(kernel, ctypes.c_void_p).value), (0, count)]
         pairs += [
             (self.slot(each), each.storage_offset() * each.itemsize) if isinstance(each, Tensor) else (0, _number(each))
             for each in arguments

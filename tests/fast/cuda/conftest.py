@@ -74,7 +74,7 @@ def gpu(request, monkeypatch):
         return "cuda"
     monkeypatch.setattr(capture, "can_capture", lambda device: True)
     monkeypatch.setattr(capture, "record", imitated_record)
-    monkeypatch.setattr(products, "serves", lambda a, b: False)  # as on a GPU
+    monkeypatch.setattr(products, "serves", lambda x: False)  # as on a GPU
     monkeypatch.setitem(cohorts._MOST_SIDE_BY_SIDE, "cpu", cohorts._MOST_SIDE_BY_SIDE["cuda"])
     monkeypatch.setattr(
         "poolbench.study.stages.run_preflight", lambda *given: preflight.run_preflight(*given[:-1], True)
