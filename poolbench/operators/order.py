@@ -6,7 +6,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from poolbench.operators.ranking import ranked
+from poolbench.operators.ranking import WeighsByRank, ranked
 from poolbench.plugin import WindowOperator
 
 
@@ -20,7 +20,7 @@ class Min(WindowOperator):
         return window.min(-1).values
 
 
-class Median(WindowOperator):
+class Median(WindowOperator, WeighsByRank):
     """The middle value, or the lower of the two middle values."""
 
     name = "median"
@@ -31,7 +31,7 @@ class Median(WindowOperator):
         return torch.where(rank == window.shape[-1] // 2, values, 0).sum(-1)
 
 
-class RankWeighted(WindowOperator):
+class RankWeighted(WindowOperator, WeighsByRank):
     """Σ a(1 − a)^(r − 1)·Y_r over the sorted values, not renormalised."""
 
     name = "rank-weighted"

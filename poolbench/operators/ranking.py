@@ -12,6 +12,10 @@ _MOST_COMPARED = 25
 """Up to this many values, comparing every pair is faster than sorting."""
 
 
+class WeighsByRank:
+    """Marks an operator whose result is the sum of a window's sorted values, each with a fixed weight."""
+
+
 def ranked(window: Tensor) -> tuple[Tensor, Tensor]:
     """A window's values, perhaps reordered, and the rank of each; 0 is the largest."""
     places = torch.arange(window.shape[-1], device=window.device)

@@ -10,7 +10,8 @@ from poolbench.plugin import Geometry, at_least_float32
 def is_exporting() -> bool:
     """Whether torch.export or the older, tracing ONNX exporter is running. ONNX lacks some of torch's operations."""
     if torch.compiler.is_compiling():
-        return torch.compiler.is_exporting()
+        # In torch 2.11, `torch.compiler.is_exporting()` is also true under `torch.compile`.
+        return torch.compiler._is_exporting_flag
     return torch._C._is_tracing() and torch.onnx.is_in_onnx_export()
 
 

@@ -21,8 +21,8 @@ from poolbench.fast.kernels.reductions import MOST_SORTED
 from poolbench.fast.kernels.sorting import RankWeights
 from poolbench.network.python_state import Snapshot, is_library
 from poolbench.network.random_streams import OwnStream, RandomState
-from poolbench.operators.order import Median, RankWeighted
 from poolbench.operators.rank_pool import RankPool
+from poolbench.operators.ranking import WeighsByRank
 from poolbench.plugin import Geometry, WindowPool, WindowRun, at_least_float32
 from poolbench.plugin.operator import ReductionPool
 
@@ -64,8 +64,13 @@ def unsuited_map(x: Tensor, images: int = 0) -> str | None:
 
 
 def plan_kernel(module: nn.Module, x: Tensor, activation: Activation | None, images: int = 0) -> KernelPlan | str:
-    """How kernels pool `activation(x)` as the module does in its present mode, or why they do not."""
-    if isinstance(module, RankPools) and not activation and module.is_max_or_avg(x) and _is_as_fast_in_torch(module, x):
+    """How kernels pool `activation(x)` as the module does in its present mode, or why they do not.
+
+    `images` is the usual batch size, if the module is part of a stack.
+    """
+    # Max and avg pooling gain from a kernel only if it also computes the layer before them.
+    may_fuse = activation or (images and x.is_cpu)
+    if isinstance(module, RankPools) and module.is_max_or_avg(x) and (module.geometry.output_size or not may_fuse):
         return "torch's own max and avg pooling are as fast"
     if isinstance(module, OwnStream):
         return IS_RANDOM
@@ -151,15 +156,10 @@ def _sorted(module: WindowPool, x: Tensor, axes: Axes) -> Sorted | None:
         return None
     if isinstance(module, RankPools):
         return module.sorted(x)
-    if type(module) is ReductionPool and type(module.operator) in (Median, RankWeighted):
+    if not is_users_code(module) and isinstance(getattr(module, "operator", None), WeighsByRank):
         weights = sorting.weights_of(partial(_reduce, module, axes[0].runs[0], axes[1].runs[0]), values)
         return Sorted((RankWeights(weights, weights),))
     return None
-
-
-def _is_as_fast_in_torch(module: WindowPool, x: Tensor) -> bool:
-    """For max or avg pooling."""
-    return not x.is_cpu or module.geometry.output_size > 0 or module.geometry.stride < module.geometry.size
 
 
 def _reduce(module: WindowPool, rows: WindowRun, columns: WindowRun, window: Tensor, /, **weights: Tensor) -> Tensor:

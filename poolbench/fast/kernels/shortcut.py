@@ -23,6 +23,7 @@ from poolbench.fast.kernels.pooling import KernelPlan, pool
 from poolbench.fast.kernels.rank_pools import RankPools
 from poolbench.network.python_state import Snapshot
 from poolbench.operators.rank_pool import RankPool
+from poolbench.operators.torch_pooling import is_exporting
 from poolbench.plugin import WindowPool
 
 _MOST_CALLS_UNCHECKED = 1024
@@ -59,7 +60,7 @@ class KernelShortcut:
         return self.run(module, x)
 
     def run(self, module: WindowPool, x: Tensor) -> Tensor:
-        if self._description and torch.compiler.is_compiling() and not torch.compiler.is_exporting() and x.dim() == 4:
+        if self._description and torch.compiler.is_compiling() and not is_exporting() and x.dim() == 4:
             pooled_by_operator: Tensor = rank_pool(x, self._description)
             return pooled_by_operator.contiguous() if x.is_contiguous() else pooled_by_operator
         if torch.compiler.is_compiling() or self._is_given_up:
