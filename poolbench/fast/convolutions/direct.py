@@ -95,12 +95,14 @@ class Direct(Convolution):
 
     def _room_for_padding(self, like: Tensor, chunk: int) -> Tensor:
         height, width = (extent + 2 * each for extent, each in zip(self.shape, self.padding, strict=False))
-        return like.new_empty(chunk, height, width, self.shape[2])
+        room = like.new_empty(chunk, height, width, self.shape[2])
+        return clear(room) if any(self.padding) else room
 
     def _padded(self, x: Tensor, room: Tensor) -> Tensor:
         if not any(self.padding):
             return x
-        launch(_pad, (room.shape[1], room.shape[2]), (x, room[: len(x)]), self.padding)
+        inner = room[: len(x)].narrow(1, self.padding[0], x.shape[1]).narrow(2, self.padding[1], x.shape[2])
+        launch(_copy, (x.shape[1], 1), (_as_column(x), _as_column(inner)))
         return room[: len(x)]
 
     def _windows(self, x: Tensor) -> Tensor:
@@ -199,8 +201,8 @@ def _as_column(x: Tensor) -> Tensor:
     return x.flatten(2).unsqueeze(2)
 
 
-def _pad(row: Index, column: Index, x: Map, padded: Map, padding: Pair) -> None:
-    padded[row, column] = x[row - padding[0], column - padding[1]]
+def _copy(row: Index, column: Index, x: Map, out: Map) -> None:
+    out[row, column] = x[row, column]
 
 
 def _gather_taps(row: Index, column: Index, parts: Map, dx: Map, stride: int, padding: Pair) -> None:
