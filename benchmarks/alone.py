@@ -67,7 +67,8 @@ def heads() -> Iterator[list[object]]:
 
 def operators() -> Iterator[list[object]]:
     for name in (each.name for each in poolbench_operators() if each.name != "identity"):
-        yield [name, *(cell for case in CASES.values() for cell in compared(name, *case))]
+        if any(cells := [cell for case in CASES.values() for cell in compared(name, *case)]):
+            yield [name, *cells]
 
 
 def compared(name: str, shape: Sequence[int], geometry: dict[str, Any]) -> Sequence[float | None]:

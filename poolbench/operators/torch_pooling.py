@@ -18,7 +18,7 @@ def is_exporting() -> bool:
 def max_pool(x: Tensor, geometry: Geometry) -> Tensor:
     if not geometry.output_size:
         return F.max_pool2d(x, geometry.size, geometry.stride, geometry.padding, ceil_mode=geometry.ceil_mode)
-    if _is_one_fixed_window(x, geometry):
+    if _is_global_in_channels_last(x, geometry):
         return _in_channels_last(F.max_pool2d(x, x.shape[2:]))
     if x.is_cpu and not is_exporting():
         pooled: Tensor = F.adaptive_max_pool2d(x, geometry.output_size)
@@ -34,8 +34,8 @@ def avg_pool(x: Tensor, geometry: Geometry) -> Tensor:
             # In channels_last, CUDA's backward leaves out the padding (pytorch/pytorch#188344).
             wide = wide.contiguous()
         pooled = F.avg_pool2d(wide, geometry.size, geometry.stride, geometry.padding, geometry.ceil_mode, False)
-    elif _is_one_fixed_window(x, geometry):
-        pooled = wide.permute(0, 2, 3, 1).mean((1, 2))[..., None, None]
+    elif _is_global_in_channels_last(x, geometry):
+        pooled = (wide.permute(0, 2, 3, 1).sum((1, 2)) / (x.shape[2] * x.shape[3]))[..., None, None]
     elif x.is_cpu and not is_exporting():
         pooled = F.adaptive_avg_pool2d(wide, geometry.output_size)
     else:
@@ -43,8 +43,8 @@ def avg_pool(x: Tensor, geometry: Geometry) -> Tensor:
     return pooled.to(x.dtype)
 
 
-def _is_one_fixed_window(x: Tensor, geometry: Geometry) -> bool:
-    """For a channels_last map on a CPU, torch's global pooling is slower than a window that covers the map."""
+def _is_global_in_channels_last(x: Tensor, geometry: Geometry) -> bool:
+    """For a channels_last map on a CPU, torch's adaptive pooling is slower than a fixed window or a sum."""
     return geometry.output_size == 1 and x.is_cpu and x.dim() == 4 and x.stride(1) == 1 and not is_exporting()
 
 
