@@ -16,6 +16,9 @@ from poolbench.recipe.sections import Training
 
 OUTPUT = "the output"
 _GRADIENT = "the gradient of "
+_MEAN, _VARIANCE = "running_mean", "running_var"
+_NEGLIGIBLE_MEAN = 0.1
+"""As a share of the standard deviation."""
 _PIECE_VALUES = 2**20
 _NOISE_FACTOR = 10
 _MOST_NOISE_KEPT = 0.02
@@ -75,6 +78,10 @@ def disagreement(
         name: rounding.gradient_bound * max(size, floor) if _GRADIENT in name else rounding.bound * size
         for name, size in sizes.items()
     }
+    for name in (name for name in sizes if name.endswith(_MEAN)):
+        # After a linear bottleneck, BatchNorm sees a mean of 0, and so nothing but rounding. Its spread gives the scale.
+        if (variance := expected.get(name.removesuffix(_MEAN) + _VARIANCE)) is not None:
+            allowed[name] = max(allowed[name], rounding.bound * _NEGLIGIBLE_MEAN * _norm(variance.sqrt()))
     errors = {name: _distance(found[name], expected[name]) for name in sizes}
     if not (
         suspects := [name for name in sizes if not errors[name] <= allowed[name] + noise.get(name, 0) * sizes[name]]
