@@ -79,7 +79,7 @@ def disagreement(
         for name, size in sizes.items()
     }
     for name in (name for name in sizes if name.endswith(_MEAN)):
-        # After a linear bottleneck, BatchNorm sees a mean of 0, and so nothing but rounding. Its spread gives the scale.
+        # After a linear bottleneck, BatchNorm sees a mean of 0 but for rounding. The deviation gives the scale.
         if (variance := expected.get(name.removesuffix(_MEAN) + _VARIANCE)) is not None:
             allowed[name] = max(allowed[name], rounding.bound * _NEGLIGIBLE_MEAN * _norm(variance.sqrt()))
     errors = {name: _distance(found[name], expected[name]) for name in sizes}

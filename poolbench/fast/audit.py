@@ -29,7 +29,7 @@ STRIKES = 3
 _MOST_DRAWS = 2**18
 _SAMPLE_IMAGES = 2
 _STEPS_BETWEEN_FULL_AUDITS = 128
-"""Where a twin's step is slow, audits between these take a few images of the batch, and so cost about 5% at most."""
+"""Where a twin's step is slow, audits between these take only a few images of their batch."""
 
 
 class Twin:

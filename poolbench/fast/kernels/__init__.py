@@ -2,5 +2,6 @@
 
 A kernel is a function `(row, column, *maps, *settings)` that says what happens at one point of a grid, for one image
 and one channel. It is called once for each layout of its tensors, so its loops unroll and its branches vanish.
-`products` is apart: one loop nest for the CPU, whose sums are too long to unroll.
+Loops that are too long to unroll are written for LLVM directly: `sorting` here, and `products` and `copying` in
+`convolutions`.
 """

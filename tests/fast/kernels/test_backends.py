@@ -16,6 +16,7 @@ POOLS = [
     ("avg-topk", {"size": 3, "stride": 2, "padding": 1, "ceil_mode": True}),
     ("gem", {"size": 2}),
     ("lp", {"size": 2}),
+    ("softpool", {"output_size": 1}),
 ]
 
 
