@@ -181,7 +181,9 @@ class AuditedModel(CohortModel):
         self._step, self._steps_unaudited = self._step + 1, self._steps_unaudited + 1
         # A short last batch bypasses the graph and the compiled code, so the last full one is audited.
         is_due = self._step == max(self._batches.full_steps, 1)
-        is_sampled = is_due and self._may_sample and self._steps_unaudited < _STEPS_BETWEEN_FULL_AUDITS
+        is_recent = self._steps_unaudited < _STEPS_BETWEEN_FULL_AUDITS
+        # A few images must not clear a disagreement that a whole batch has shown.
+        is_sampled = is_due and self._may_sample and is_recent and not self._audit.is_undecided(training=True)
         if is_sampled:
             self._audit.sample(images, targets)
         if (is_due and not is_sampled) or self._audit.is_undecided(training=True):
@@ -196,7 +198,8 @@ class AuditedModel(CohortModel):
     def predict(self, batches: Iterable[Tensor], tick: Callable[[], None] = lambda: None) -> Tensor:
         self.set_training(False)
         scores, is_due = list[Tensor](), not (self._has_validated and self.trials[0].is_running)
-        is_sampled, self._has_validated = self._may_sample and self._has_validated, True
+        is_sampled = self._may_sample and self._has_validated and not self._audit.is_undecided(training=False)
+        self._has_validated = True
         for images in batches:
             tick()
             if is_due and is_sampled and not scores:
