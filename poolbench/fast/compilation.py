@@ -28,7 +28,7 @@ def can_compile(device: str) -> bool:
 def pays(multiply_adds: float, device: str) -> bool:
     """Decided from the plan alone, never from timings or the state of a cache, so that results repeat.
 
-    On a CPU only an operator without a kernel could gain, and as many of those lose.
+    On a CPU only an operator without a kernel could gain. The gain is small, and some such operators lose.
     """
     return device == "cuda" and multiply_adds >= _LONG_ON_A_GPU
 

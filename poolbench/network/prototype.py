@@ -20,7 +20,7 @@ from poolbench.network.freezing import (
     set_weights,
 )
 from poolbench.network.pretrained import Preprocess, load_some, load_weights
-from poolbench.network.python_state import is_library
+from poolbench.network.python_state import is_library, is_library_component
 from poolbench.network.random_streams import CPU, seed_everything, stream_seed
 from poolbench.network.recording import Recording, Value, record
 from poolbench.network.rerouting import Rerouted
@@ -178,8 +178,7 @@ class Prototype:
 
 
 def _is_library_code(architecture: Architecture, model: nn.Module) -> bool:
-    kinds = [type(architecture), *map(type, model.modules())]
-    return not architecture.user_code() and all(is_library(each.__module__) for each in kinds)
+    return is_library_component(architecture) and all(is_library(type(each).__module__) for each in model.modules())
 
 
 @contextmanager

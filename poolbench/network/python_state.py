@@ -24,6 +24,7 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 
 from poolbench.network.random_streams import OwnStream
+from poolbench.plugin.component import Component
 
 _LIBRARIES = sys.stdlib_module_names | {
     *("poolbench", "torch", "torchvision", "timm", "einops", "triton", "numpy", "scipy", "sklearn", "PIL"),
@@ -42,6 +43,11 @@ _MISSING = object()
 
 def is_library(module_name: object) -> bool:
     return str(module_name).partition(".")[0] in _LIBRARIES
+
+
+def is_library_component(component: Component) -> bool:
+    """Whether it is a library's, and names no code of the user's."""
+    return is_library(type(component).__module__) and not component.user_code()
 
 
 class _DictSummary(tuple[object, ...]):

@@ -9,7 +9,7 @@ from poolbench.files import digest
 from poolbench.network.assembly import Network, NetworkSpec, OperatorError, SwappedSite, assemble
 from poolbench.network.counting import count_work
 from poolbench.network.description import list_pools, remarks
-from poolbench.network.python_state import is_library
+from poolbench.network.python_state import is_library_component
 from poolbench.network.sites import OperatorRefusal
 from poolbench.operators.rank_pool import RankPool
 from poolbench.results.report import PoolRecord
@@ -106,9 +106,7 @@ def inspect_network(spec: NetworkSpec, context: WorkerContext, for_gpu: bool = F
 
 def _eligibility(network: Network, spec: NetworkSpec, for_gpu: bool, is_large: bool) -> Eligibility:
     """The standard operators are one module with different numbers, so in a library's network one stands for all."""
-    is_ours = all(
-        is_library(type(each).__module__) and not each.user_code() for each in (spec.architecture, spec.operator)
-    )
+    is_ours = is_library_component(spec.architecture) and is_library_component(spec.operator)
     if not (is_ours and _function(network)) or network.frozen():
         return examine(spec, for_gpu, is_large)
     if (key := repr((spec.architecture, spec.shape, spec.classes, network.swaps, for_gpu))) not in _examined:

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from poolbench.fast.effects import DispatchWatcher
 from poolbench.fast.kernels.shortcut import add_kernels
 from poolbench.network.assembly import SwappedSite
-from poolbench.network.python_state import is_library
+from poolbench.network.python_state import is_library_component
 from poolbench.operators.torch_pooling import max_pool
 from poolbench.plugin import Geometry, Operator
 from poolbench.study.stopwatch import BLOCKS, Call, Figure, steady_figures
@@ -94,7 +94,7 @@ def _pass(operator: Operator | None, geometry: Geometry, x: Tensor) -> Call:
         return both_ways(partial(max_pool, geometry=geometry), x, [])
     module = operator.model_copy(deep=True).build(x.shape[1], geometry.on(*x.shape[2:])).to(x.device)
     # Users' code is timed with a kernel only if that agrees with it. For our own, the check would take longest.
-    add_kernels(module, checks_itself=not is_library(type(operator).__module__) or bool(operator.user_code()))
+    add_kernels(module, checks_itself=not is_library_component(operator))
     return both_ways(module, x, [weight for weight in module.parameters() if weight.requires_grad])
 
 

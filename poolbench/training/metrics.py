@@ -1,4 +1,4 @@
-"""A trial's metrics, from its predictions. They are scikit-learn's, which would take each worker a second to import."""
+"""A trial's metrics, from its predictions. They match scikit-learn's, whose import would cost a worker a second."""
 
 from typing import Any, NamedTuple
 

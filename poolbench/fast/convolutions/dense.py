@@ -17,7 +17,7 @@ from poolbench.fast.convolutions import products, tiles
 from poolbench.fast.convolutions.copying import clear, transpose
 from poolbench.fast.convolutions.stage import Convolution
 from poolbench.fast.convolutions.tiles import Pair
-from poolbench.fast.kernels.stage import Backward, Forward, Shape, Tensors
+from poolbench.fast.kernels.stage import Backward, Forward, Tensors
 
 _LEAST_IMAGES = 8
 _LEAST_MULTIPLY_ADDS = 2**16
@@ -62,9 +62,6 @@ class Dense(Convolution):
     @property
     def chunk(self) -> int:
         return _MOST_IMAGES
-
-    def sums(self) -> list[Shape]:
-        return [(self.size[0], self.output[2])] * self.has_bias
 
     @contextmanager
     def forward(self, weights: Tensors, chunk: int, like: Tensor) -> Iterator[Forward]:

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from poolbench.fast.convolutions import products, tiles
 from poolbench.fast.convolutions.copying import clear, transpose
-from poolbench.fast.convolutions.direct import Direct, covering_taps
+from poolbench.fast.convolutions.direct import Direct
 from poolbench.fast.convolutions.tiles import Pair
 from poolbench.fast.kernels.launching import launch
 from poolbench.fast.kernels.maps import Index, Map
+from poolbench.fast.kernels.pooling import covering_taps
 from poolbench.fast.kernels.stage import Backward, Forward, Tensors
 
 _LEAST_MULTIPLY_ADDS = 2**18

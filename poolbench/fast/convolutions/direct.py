@@ -19,6 +19,7 @@ from poolbench.fast.convolutions.stage import Convolution
 from poolbench.fast.convolutions.tiles import TILE, UNCHANGED, Pair
 from poolbench.fast.kernels.launching import launch
 from poolbench.fast.kernels.maps import Index, Map
+from poolbench.fast.kernels.pooling import covering_taps
 from poolbench.fast.kernels.stage import Backward, Forward, Shape, Tensors
 
 _MOST_CHANNELS = 8
@@ -42,9 +43,6 @@ class Direct(Convolution):
     @property
     def chunk(self) -> int:
         return max(super().chunk, _LEAST_CHUNK_POSITIONS // math.prod(self.size))
-
-    def sums(self) -> list[Shape]:
-        return [(self.size[0], self.output[2])] * self.has_bias
 
     @contextmanager
     def forward(self, weights: Tensors, chunk: int, like: Tensor) -> Iterator[Forward]:
@@ -214,11 +212,6 @@ def _gather_taps(row: Index, column: Index, parts: Map, dx: Map, stride: int, pa
             for down, i in covering_taps(top + padding[0], height, stride)
             for across, j in covering_taps(left + padding[1], width, stride)
         )
-
-
-def covering_taps(place: int, taps: int, stride: int) -> list[Pair]:
-    """The windows that cover a place, counted from the one that starts at 0, each with the tap that lies there."""
-    return [((place - tap) // stride, tap) for tap in range(place % stride, taps, stride)]
 
 
 def _add_taps(parts: Tensor, dx: Tensor, stride: int, padding: Pair) -> None:

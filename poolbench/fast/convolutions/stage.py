@@ -42,5 +42,8 @@ class Convolution(Stage):
         """For one image, if it is computed directly."""
         return math.prod(self.size) * math.prod(self.filters)
 
+    def sums(self) -> list[Shape]:
+        return [(self.size[0], self.output[2])] * self.has_bias
+
     def _by_group(self, x: Tensor) -> Tensor:
         return torch.unflatten(x, -1, (self.groups, -1))

@@ -55,15 +55,20 @@ def _forward(
         weight_grads[number, row, column] = grad
 
 
+def covering_taps(place: int, taps: int, stride: int) -> list[tuple[int, int]]:
+    """The windows that cover a place, counted from the one that starts at 0, each with the tap that lies there."""
+    return [((place - tap) // stride, tap) for tap in range(place % stride, taps, stride)]
+
+
 def _backward(row: Index, column: Index, dx: Map, dy: Map, grads: Map, axes: Axes) -> None:
     """A point is one stride × stride cell of the map. Each value gathers from the windows that cover it."""
     down, across = axes
     for top, left in itertools.product(range(down.stride), range(across.stride)):
         covering = itertools.product(
-            enumerate(range(top, down.size, down.stride)), enumerate(range(left, across.size, across.stride))
+            covering_taps(top, down.size, down.stride), covering_taps(left, across.size, across.stride)
         )
         dx[row * down.stride + top - down.padding, column * across.stride + left - across.padding] = sum(
-            grads[row - up, i, column - back, j] * dy[row - up, column - back] for (up, i), (back, j) in covering
+            grads[row + h, i, column + w, j] * dy[row + h, column + w] for (h, i), (w, j) in covering
         )
 
 
