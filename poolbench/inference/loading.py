@@ -89,8 +89,12 @@ class _ModelSource:
     def kept(self) -> TrainedModel | None:
         """From the study's weights, or from those of an earlier call. Damaged ones count as missing."""
         for key in ([Path(self._record.weights).stem] if self._record.weights else []) + [self._key]:
-            with suppress(OSError, ValueError, EOFError, LookupError, zipfile.BadZipFile):
+            try:
                 return self._model(read_archive(self._store.weights(key).read_bytes()))
+            except InputError:  # the file is whole, so training again would end in the same refusal
+                raise
+            except (OSError, ValueError, EOFError, LookupError, zipfile.BadZipFile):
+                continue
         return None
 
     def trained_again(self, device: str) -> TrainedModel:
@@ -125,7 +129,7 @@ class _ModelSource:
         finally:
             callers_state.restore()
         network.move(CPU, dtype)
-        load_archive(network, archive)
+        load_archive(network, spec, archive)
         for name, site in network.sites().items():  # outside a study, a random operator uses torch's own stream
             site.operator = network.module_at(name)
         usual = torch.tensor([0.5, 0.5] if setting.normalize == "symmetric" else [0.0, 1.0])

@@ -15,8 +15,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from enum import Enum
 from functools import cache
-from types import BuiltinMethodType, CodeType, FunctionType, MethodType, MethodWrapperType, ModuleType
-from typing import Any
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, MethodWrapperType, ModuleType
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -50,6 +50,27 @@ def is_library_component(component: Component) -> bool:
     return is_library(type(component).__module__) and not component.user_code()
 
 
+class Holder(Protocol):
+    """What a value can be read from and assigned to, by its name."""
+
+    def __getitem__(self, key: str, /) -> Any: ...
+
+    def __setitem__(self, key: str, value: Any, /) -> None: ...
+
+
+class _Attributes:
+    """The holder for a class or a closure's cell, neither of which has a dictionary that can be written."""
+
+    def __init__(self, owner: type | CellType) -> None:
+        self._owner = owner
+
+    def __getitem__(self, key: str) -> Any:
+        return vars(self._owner)[key] if isinstance(self._owner, type) else getattr(self._owner, key)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        setattr(self._owner, key, value)
+
+
 class _DictSummary(tuple[object, ...]):
     """Each key followed by its value."""
 
@@ -62,8 +83,8 @@ class Snapshot:
         """By path, something that compares equal for as long as the value there is unchanged."""
         self.registered: dict[str, object] = {}
         """The identity of each module's parameters and buffers. Their values change in training, and are left out."""
-        self.places: dict[str, tuple[dict[str, Any], str]] = {}
-        """For each path that can be assigned to, the dictionary that holds it and its key."""
+        self.places: dict[str, tuple[Holder, str]] = {}
+        """For each path that can be assigned to, what holds it and its key."""
         self.references = Counter[int]()
         """By identity, how often each container and tensor was met."""
         self.has_buffers = False
@@ -119,7 +140,7 @@ class Snapshot:
             return tuple(items)
         return tuple(self._summary(f"{path}[{index}]", item) for index, item in enumerate(items))
 
-    def _note(self, path: str, holder: dict[str, Any], key: str) -> None:
+    def _note(self, path: str, holder: Holder, key: str) -> None:
         self.values[path], self.places[path] = self._summary(path, holder[key]), (holder, key)
 
     def _visit(self, path: str, value: Any) -> None:
@@ -178,13 +199,12 @@ class Snapshot:
         for key, value in vars(kind).items():
             is_bookkeeping = key.startswith(("__", "_abc_")) and not isinstance(value, FunctionType)
             if not is_bookkeeping:
-                path = f"{kind.__module__}.{kind.__qualname__}.{key}"
-                self.values[path] = self._summary(path, value)
+                self._note(f"{kind.__module__}.{kind.__qualname__}.{key}", _Attributes(kind), key)
 
     def _visit_function(self, path: str, function: FunctionType) -> None:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # the cell is still empty
-                self.values[f"{path}.{name}"] = self._summary(f"{path}.{name}", cell.cell_contents)
+                self._note(f"{path}.{name}", _Attributes(cell), "cell_contents")
         if is_library(function.__globals__.get("__name__")):
             return
         own = function.__defaults__, function.__kwdefaults__, vars(function)

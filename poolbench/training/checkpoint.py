@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from poolbench.files import replacing
-from poolbench.network.saved_state import NotPlainData
 from poolbench.training.trial_state import TrainingState, TrialState
 
 _OPTIMIZER = "optimizer:"
@@ -23,11 +22,10 @@ def save(path: Path, trials: Sequence[TrialState]) -> None:
     arrays: dict[str, Any] = {}
     for number, trial in enumerate(trials):
         progress = torch.frombuffer(bytearray(trial.progress.model_dump_json().encode()), dtype=torch.uint8)
-        try:
-            network = trial.network.tensors() | trial.python_state.save()
-        except NotPlainData:
+        saved = trial.python_state.save()
+        if saved.left_out:
             return
-        parts = {"progress": {"json": progress}, "network": network, "best": trial.best}
+        parts = {"progress": {"json": progress}, "network": trial.network.tensors() | saved.arrays, "best": trial.best}
         parts |= {_OPTIMIZER + name: state for name, state in trial.optimizer_state.items()}
         for part, tensors in parts.items():
             if any(tensor.dtype == torch.bfloat16 for tensor in tensors.values()):  # NumPy has no such type

@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from contextlib import suppress
 
 import torch
 from pydantic import BaseModel
@@ -11,7 +10,8 @@ from torch import Tensor
 
 from poolbench.datasets.cache import Decoded
 from poolbench.network.assembly import Network, NetworkSpec, assemble
-from poolbench.network.saved_state import NotPlainData, PythonState
+from poolbench.network.python_state import Holder
+from poolbench.network.saved_state import PythonState
 from poolbench.recipe.plan import Trial
 from poolbench.recipe.sections import Training
 from poolbench.results.outcome import Epoch
@@ -51,6 +51,8 @@ class TrialState:
         """It is kept here, and not in an optimiser, because the trial outlasts any one grouping of its cohort."""
         self.best: dict[str, Tensor] = {}
         """The network as it was after its best epoch."""
+        self._best_objects: list[tuple[Holder, str, object]] = []
+        """The part of its Python state after that epoch which arrays cannot hold."""
 
     @classmethod
     def start(cls, key: str, trial: Trial, data: Decoded, device: torch.device) -> "TrialState":
@@ -104,18 +106,15 @@ class TrialState:
         """Put in place the network that is to be tested, and return its epoch."""
         if not self.best:
             return len(self.progress.history)
-        try:
-            self.python_state.save()
-        except NotPlainData:  # as with torch's load_state_dict, such state stays as training left it
-            self.network.load(self.best)
-        else:
-            self.load(self.best)
+        self.load(self.best)
+        for holder, key, value in self._best_objects:
+            holder[key] = value
         return self.progress.best_epoch
 
     def _keep_best(self) -> None:
-        self.best = {name: tensor.clone() for name, tensor in self.network.tensors().items()}
-        with suppress(NotPlainData):
-            self.best |= self.python_state.save()
+        state = self.python_state.save()
+        self.best = {name: tensor.clone() for name, tensor in self.network.tensors().items()} | state.arrays
+        self._best_objects = self.python_state.copy_objects(state.left_out)
 
     def _score(self, epoch: Epoch) -> tuple[float, float]:
         accuracy = epoch.validation_accuracy if self.training.monitor == "accuracy" else 0
