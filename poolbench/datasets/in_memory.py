@@ -19,6 +19,7 @@ Kind = TypeVar("Kind", bound=Dataset)
 _IMAGE_KEYS = ("image", "img", "pixel_values", "x")
 _LABEL_KEYS = ("label", "labels", "target", "y")
 _REPEATED_ITEMS = 16
+_ROUNDING = 1e-4
 
 
 class Elsewhere(Dataset):
@@ -80,7 +81,26 @@ def _part(given: Any, options: ArrayDataset) -> dict[str, Array]:
         labels.append(label)
     if not images:
         raise InputError("the dataset is empty")
-    return {"x": np.stack(images), "y": np.stack(labels)}
+    return {"x": _without_normalization(np.stack(images), given), "y": np.stack(labels)}
+
+
+def _without_normalization(images: Array, dataset: Any) -> Array:
+    """Undo a last transform that is torchvision's `Normalize`.
+
+    The recipe's `normalize` takes its place, since a trained model can apply only that one to new images.
+    """
+    last = _inherited(dataset, "transform")
+    while steps := getattr(last, "transforms", None):
+        last = steps[-1]
+    is_normalize = type(last).__name__ == "Normalize" and type(last).__module__.startswith("torchvision.")
+    if not (is_normalize and images.dtype.kind == "f" and images.ndim == 4):
+        return images
+    mean, deviation = (_array(each).astype(images.dtype).reshape(-1, 1, 1) for each in (last.mean, last.std))
+    if len(mean) not in (1, images.shape[1]):  # the dataset has rearranged the result, so it is left as it is
+        return images
+    pixels = images * deviation + mean
+    whole = np.rint(pixels)  # rounding must not leave black below 0, or white above 1 or 255
+    return np.where(np.abs(pixels - whole) < _ROUNDING, whole, pixels)
 
 
 def _items(dataset: Any, options: ArrayDataset) -> Iterator[Any]:
@@ -114,7 +134,13 @@ def _pair(item: Any, options: ArrayDataset) -> tuple[Array, Array]:
 
 
 def _classes(dataset: Any) -> dict[str, Array]:
-    """torchvision's datasets name their classes, and a `Subset` holds such a dataset."""
-    while dataset is not None and not hasattr(dataset, "classes"):
+    """torchvision's datasets name their classes."""
+    classes = _inherited(dataset, "classes")
+    return {} if classes is None else {"classes": np.array(list(map(str, classes)))}
+
+
+def _inherited(dataset: Any, attribute: str) -> Any:
+    """A dataset's attribute, or else that of the dataset which it wraps, as a `Subset` does. None if neither has it."""
+    while dataset is not None and not hasattr(dataset, attribute):
         dataset = getattr(dataset, "dataset", None)
-    return {} if dataset is None else {"classes": np.array(list(map(str, dataset.classes)))}
+    return getattr(dataset, attribute, None)

@@ -8,6 +8,9 @@ import torch
 from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
+from torchvision import transforms
+from torchvision.datasets import FakeData
+from torchvision.transforms import v2
 
 import poolbench
 from poolbench import InputError
@@ -167,6 +170,14 @@ def test_arrays_and_torch_datasets_are_the_same_data_as_their_file(run, small):
     swept = run(small | {"dataset": [train, tensors(*train), (*test, np.arange(45) // 3)]}).settings
     assert swept[0].data == swept[1].data != swept[2].data
     assert swept[2].data_summary.groups.total == 15
+
+
+@pytest.mark.parametrize("library", [transforms, v2])
+def test_a_dataset_that_normalises_is_read_as_the_pixels_that_predict_will_get(library, run, small):
+    normalized = library.Compose([transforms.ToTensor(), library.Normalize((0.49, 0.46, 0.41), (0.23, 0.22, 0.26))])
+    datasets = [Subset(FakeData(40, (3, 32, 32), 2, transform), range(40)) for transform in (None, normalized)]
+    plain, undone = run(small | {"dataset": datasets, "architecture": "lenet5"}).settings
+    assert plain.data == undone.data
 
 
 class Jittered(torch.utils.data.Dataset):
