@@ -1,6 +1,8 @@
 """The model of `report.json`."""
 
+import gzip
 import json
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -292,14 +294,15 @@ def check_format(found: object, what: object, newest: int = FORMAT) -> None:
 
 
 def load_report(path: str | Path) -> Report:
-    """Read a `report.json`, given the file or its folder."""
+    """Read a `report.json`, given the file or its folder. A file whose name ends in `.gz` is decompressed."""
     file = Path(path) / "report.json" if Path(path).is_dir() else Path(path)
     try:
-        values = json.loads(file.read_bytes())
+        content = file.read_bytes()
+        values = json.loads(gzip.decompress(content) if file.suffix == ".gz" else content)
+    except (ValueError, RecursionError, EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise InputError(f"{file} is not a poolbench report, or is cut off: {error}") from error
     except OSError as error:
         raise InputError(f"cannot read {file}: {error.strerror}") from error
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{file} is not a poolbench report, or is cut off: {error}") from error
     check_format(values.get("format") if isinstance(values, dict) else None, file, REPORT_FORMAT)
     try:
         report = Report.model_validate(values)

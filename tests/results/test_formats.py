@@ -1,5 +1,6 @@
 """What a released version wrote opens whole."""
 
+import gzip
 import json
 import shutil
 from pathlib import Path
@@ -64,6 +65,20 @@ def test_a_format_1_store_opens_whole():
 def test_other_files_are_refused_by_cause(write, change, message):
     with pytest.raises(InputError, match=message):
         load_report(write("report.json", change(json.loads((FIXTURES / "report.json").read_text(encoding="utf-8")))))
+
+
+def test_a_compressed_report_is_read_as_the_plain_one_is():
+    Path("kept.json.gz").write_bytes(gzip.compress((FIXTURES / "report.json").read_bytes()))
+    assert load_report("kept.json.gz") == load_report(FIXTURES)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda content: content[:200], lambda content: content[2:], lambda content: content[:10] + b"\xff" * 50]
+)
+def test_a_damaged_compressed_report_is_refused(damage):
+    Path("kept.json.gz").write_bytes(damage(gzip.compress((FIXTURES / "report.json").read_bytes())))
+    with pytest.raises(InputError, match="is not a poolbench report, or is cut off"):
+        load_report("kept.json.gz")
 
 
 def test_a_format_2_report_opens_whole_with_its_predictions_and_is_judged_as_it_was(cli):
