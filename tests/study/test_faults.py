@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -144,3 +145,32 @@ def test_after_any_signal_no_worker_lives_on_and_the_same_command_ends_with_the_
     assert [(process.communicate()[1].count("damaged"), process.returncode) for process in sharing] == [(0, 0)] * 2
     unbroken = poolbench.run(path, store="unbroken", quiet=True)
     assert numbers(poolbench.load_report("out")) == numbers(poolbench.load_report("twin")) == numbers(unbroken)
+
+
+def test_only_workers_build_or_run_an_operator(recipe, write, tmp_path):
+    source = """
+        import os
+        from pathlib import Path
+        from poolbench.plugin import WindowOperator, hookimpl
+
+        class Spy(WindowOperator):
+            name = "spy"
+
+            def build(self, channels, geometry):
+                Path(FOLDER, f"{os.getpid()}.pid").touch()
+                return super().build(channels, geometry)
+
+            def reduce(self, window):
+                Path(FOLDER, f"{os.getpid()}.pid").touch()
+                return window.amin(-1)
+
+        @hookimpl
+        def poolbench_operators():
+            return [Spy]
+    """
+    plugin = write("spy.py", source.replace("FOLDER", repr(str(tmp_path))))
+    recipe |= {"plugins": [plugin], "operators": ["spy"], "baselines": [], "seeds": 1, "training": {"epochs": 1}}
+    assert poolbench.run(recipe, out="out", workers=1, quiet=True).ok
+    callers = {int(path.stem) for path in tmp_path.glob("*.pid")}
+    assert callers
+    assert os.getpid() not in callers
