@@ -6,12 +6,12 @@ pool: {size: 2}
 operators:
   - alpha
   - {name: alpha, learnable: true}
-  - {name: alpha, learnable: true, per: channel}
   - min
   - median
   - rank-weighted
   - lp
   - gem
+  - lse
   - softpool
   - adapool
   - detail-preserving
@@ -26,5 +26,5 @@ operators:
   - spectral
   - wavelet
   - multi-wavelet
-seeds: 5
-training: {epochs: 10, batch_size: 64, optimizer: adam, learning_rate: 0.002}
+tune: {learning_rate: [0.0015, 0.003, 0.006]}
+training: {epochs: 10, batch_size: 64, optimizer: adam, schedule: cosine}

@@ -8,6 +8,7 @@ architecture:
 operators: [max]
 baselines: []
 seeds: 3
+validation: 0
 normalize: symmetric
 augment: {flip: true, crop: 4}
 training: {epochs: 10, batch_size: 64, optimizer: adam, learning_rate: 0.001}
