@@ -54,18 +54,18 @@ SCENARIOS = {
     "equal operators, 1 × 1": Scenario(candidates=1, baselines=1),
     "equal operators, 1 × 4": Scenario(candidates=1),
     "equal operators, 4 × 4": Scenario(),
-    "one candidate 3 times as unsteady": Scenario(spreads=[0.024] + [0.008] * 7),
-    "one candidate 7 times as unsteady": Scenario(spreads=[0.056] + [0.008] * 7),
-    "one candidate 20 times as unsteady": Scenario(spreads=[0.16] + [0.008] * 7),
-    "a candidate and a baseline 3 times as unsteady": Scenario(spreads=[0.024] + [0.008] * 6 + [0.024]),
+    "one candidate with 3 times the deviation": Scenario(spreads=[0.024] + [0.008] * 7),
+    "one candidate with 7 times the deviation": Scenario(spreads=[0.056] + [0.008] * 7),
+    "one candidate with 20 times the deviation": Scenario(spreads=[0.16] + [0.008] * 7),
+    "a candidate and a baseline with 3 times the deviation": Scenario(spreads=[0.024] + [0.008] * 6 + [0.024]),
     "spreads that vary by a factor of 2": Scenario(spread_variation=0.7),
-    "three clear winners, and a tie 5 times as unsteady": Scenario(
+    "three clear winners, and a tie with 5 times the deviation": Scenario(
         leads=[0, 0.3, 0.3, 0.3, 0, 0, 0, 0], spreads=[0.04] + [0.008] * 7
     ),
     "every operator collapses in 5% of trials": Scenario(collapses=0.05),
     "one candidate collapses in 10% of trials": Scenario(collapses=[0.1] + [0] * 7),
     "differences of exactly the margin": Scenario(leads=[MARGIN] * 4 + [0] * 4, spreads=0.001),
-    "the same, with one candidate 3 times as unsteady": Scenario(
+    "the same, and one candidate with 3 times the deviation": Scenario(
         leads=[MARGIN] * 4 + [0] * 4, spreads=[0.003] + [0.001] * 7
     ),
 }

@@ -31,7 +31,7 @@ def test_looking_after_every_seed_to_the_highest_cap_keeps_the_guarantee(simulat
 
 
 @pytest.mark.parametrize(
-    "name", ["one candidate 7 times as unsteady", "three clear winners, and a tie 5 times as unsteady"]
+    "name", ["one candidate with 7 times the deviation", "three clear winners, and a tie with 5 times the deviation"]
 )
 def test_borrowed_variance_makes_no_false_verdicts_of_an_unsteady_operator(simulations, name):
     random = np.random.default_rng(0)
