@@ -9,6 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from poolbench import load_report
+from poolbench.analysis.leaderboard import analyse
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -43,6 +46,26 @@ def test_links_to_a_heading_find_it():
     ]
     assert links
     assert [(page.name, anchor) for page, anchor in links if anchor not in anchors(page)] == []
+
+
+@pytest.mark.parametrize("name", ["all-operators-on-lenet5", "heads-on-dinov2", "heads-on-pretrained-resnet18"])
+def test_the_leaderboard_gives_what_its_reports_do(name):
+    report = analyse(load_report(ROOT / "docs" / "results" / f"{name}.json.gz"))
+    page = (ROOT / "docs" / "leaderboard.md").read_text(encoding="utf-8")
+    section = page.partition(f"poolbench run {name}")[2].partition("\n## ")[0]
+    rows = [
+        [cell.strip(" `") for cell in row.split("|")[1:-1]] for row in re.findall(r"^\| `.*", section, re.MULTILINE)
+    ]
+
+    def beaten_by(label):
+        return ", ".join(
+            pair.baseline for pair in report.comparisons if (pair.candidate, pair.verdict) == (label, "better")
+        )
+
+    assert [(label, accuracy, beaten) for label, accuracy, _, beaten, _ in rows] == [
+        (each.label, f"{100 * each.mean:.1f} ± {100 * each.std:.1f}", beaten_by(each.label))
+        for each in report.leaderboard
+    ]
 
 
 def test_the_tutorial_works_and_builds_the_example_package(cli, write, tmp_path, monkeypatch):
