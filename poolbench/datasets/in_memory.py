@@ -100,7 +100,7 @@ def _without_normalization(images: Array, dataset: Any) -> Array:
         return images
     pixels = images * deviation + mean
     whole = np.rint(pixels)  # rounding must not leave black below 0, or white above 1 or 255
-    return np.where(np.abs(pixels - whole) < _ROUNDING, whole, pixels)
+    return np.asarray(np.where(np.abs(pixels - whole) < _ROUNDING, whole, pixels))
 
 
 def _items(dataset: Any, options: ArrayDataset) -> Iterator[Any]:
